@@ -1,0 +1,89 @@
+"""Test data, and comparisons that see every bit."""
+
+import math
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from tritonops._dtypes import ELEMENTS
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+ROOT = Path(__file__).parents[1]
+
+DTYPES = list(ELEMENTS)
+REAL = [dtype for dtype in DTYPES if not dtype.is_complex]
+CASTABLE = [dtype for dtype in REAL if ELEMENTS[dtype].family != "fp8"]
+
+POISON = 0xA5
+
+
+def R(*shape, dtype=torch.float32):
+    return torch.arange(math.prod(shape), device=DEVICE).view(shape).to(dtype)
+
+
+def tensor(values, dtype=None):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def noise(*shape, dtype=torch.float32):
+    """Random bits, so floats include NaN, infinities and subnormals."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = torch.randint(2 if dtype == torch.bool else 256, (size,), dtype=torch.uint8)
+    return (raw.view(dtype) if size else torch.empty(0, dtype=dtype)).view(shape).to(DEVICE)
+
+
+def bits(x):
+    """The bytes of each element, on the CPU."""
+    x = x.detach().resolve_conj().resolve_neg().cpu()
+    return torch.empty(x.numel(), dtype=x.dtype).copy_(x.reshape(-1)).view(torch.uint8)
+
+
+def assert_same(actual, expected, *, strides=False, any_nan=False):
+    """Equal in shape, dtype and every bit. With `any_nan`, all NaNs count as equal."""
+    if isinstance(expected, (list, tuple)):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected):
+            assert_same(*pair, strides=strides, any_nan=any_nan)
+        return
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if strides and actual.numel():
+        triples = zip(actual.stride(), expected.stride(), actual.shape)
+        assert all(a == b or n == 1 for a, b, n in triples), (actual.stride(), expected.stride())
+    if not actual.numel():
+        return
+    equal = (bits(actual) == bits(expected)).view(actual.numel(), -1).all(1)
+    if any_nan and actual.is_floating_point():
+        equal |= (actual.double().isnan().cpu() & expected.double().isnan().cpu()).flatten()
+    assert equal.all(), f"flat positions {(~equal).nonzero()[:8, 0].tolist()}\n{actual}\n{expected}"
+
+
+@contextmanager
+def guarded_outputs(margin=256):
+    """Gives each new output poisoned memory, and checks that the bytes around it stay so."""
+    blocks = []
+
+    def allocate(shape, strides, *, dtype, device):
+        reach = sum((n - 1) * stride for n, stride in zip(shape, strides))
+        size = 0 if 0 in shape else (reach + 1) * dtype.itemsize
+        blocks.append(torch.full((size + 2 * margin,), POISON, dtype=torch.uint8, device=device))
+        out = torch.empty(0, dtype=dtype, device=device)
+        return out.set_(blocks[-1].untyped_storage(), margin // dtype.itemsize, shape, strides)
+
+    with mock.patch("torch.empty_strided", allocate):
+        yield
+    for block in blocks:
+        assert (block[:margin] == POISON).all() and (block[-margin:] == POISON).all()
+
+
+def run_python(*arguments, **environment):
+    """The output of a fresh Python in the project's root. A value of None unsets a variable."""
+    variables = {k: v for k, v in (os.environ | environment).items() if v is not None}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

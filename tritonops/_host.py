@@ -1,0 +1,67 @@
+"""Taking in host data: NumPy arrays, and uploads that do not wait."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import index
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def as_tensor(value: Any, name: str) -> torch.Tensor:
+    """`value` as a tensor, sharing its memory where torch can describe it. Only for reading."""
+    if isinstance(value, torch.Tensor):
+        return value
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} cannot be read as an array: {error}") from error
+    if array.dtype.kind not in "biufc":
+        held = f"an array of {array.dtype}" if array is value else f"a {type(value).__name__}"
+        raise TypeError(f"{name} is {held}; give a tensor or an array of numbers")
+    odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
+    if odd_strides or not (array.dtype.isnative and array.flags.aligned):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings(action="ignore"):  # torch warns that a write would be unsafe
+        return torch.from_numpy(array)
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor` on `device`. From host to GPU nothing waits, and `tensor` is free on return."""
+    if tensor.device == device:
+        return tensor
+    if not (tensor.is_cpu and device.type == "cuda"):
+        return tensor.to(device)
+    # Torch's pinned allocator keeps the block until the stream has passed the copy.
+    staging = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return staging.copy_(tensor).to(device, non_blocking=True)
+
+
+def whole_number(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
+    """An integer option, checked against its bounds."""
+    try:
+        number = index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; give an integer") from None
+    if not least <= number <= most:
+        bound = f"at least {least}" if number < least else f"at most {most}"
+        raise ValueError(f"{name} is {number}; it must be {bound}")
+    return number
+
+
+@contextmanager
+def allocating(what: str, size: int, device: torch.device, advice: str) -> Iterator[None]:
+    """Turn a failed allocation of `size` bytes into an error that says what it was for."""
+    message = f"cannot allocate {what}: it needs {size / 2**30:,.2f} GiB on {device}; {advice}"
+    if size >= 2**63:
+        raise torch.OutOfMemoryError(message)
+    try:
+        yield
+    except RuntimeError as error:  # the CPU allocator has no exception type of its own
+        if isinstance(error, torch.OutOfMemoryError) or "alloc" in str(error):
+            raise torch.OutOfMemoryError(message) from error
+        raise

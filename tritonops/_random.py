@@ -1,0 +1,73 @@
+"""Counter-based random bits in plain torch, equal to those of `kernels/random.py`.
+
+A generator is two int64 words on the device: a seed, and a clock that gains `TICK` with each call.
+Draw `i` of a call is output `i` of SplitMix64, started from a hash of both words.
+"""
+
+from operator import index
+from typing import Any
+
+import torch
+
+# The clock's bits below TICK count a launch's programs as they arrive; see `kernels/random.py`.
+TICK = 1 << 26
+
+
+def signed(value: int) -> int:
+    """The int64 with the low 64 bits of `value`."""
+    return (value + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+GOLDEN = signed(0x9E3779B97F4A7C15)
+FIRST_MIXER = signed(0xBF58476D1CE4E5B9)
+SECOND_MIXER = signed(0x94D049BB133111EB)
+
+
+def resolve_seed(seed: Any) -> int:
+    """`seed` as an int64, or for None a new one from torch's default generator."""
+    if seed is None:
+        return int(torch.randint(torch.iinfo(torch.int64).max, (), device="cpu"))
+    try:
+        return signed(index(seed))
+    except TypeError:
+        raise TypeError(f"seed is {seed!r}; give an integer or None") from None
+
+
+def _fold(bits: Any, shift: int) -> Any:
+    return bits ^ ((bits >> shift) & ((1 << (64 - shift)) - 1))  # `>>` copies the sign bit
+
+
+def mix(bits: Any) -> Any:
+    """SplitMix64's output function, on an int64 tensor, or modulo 2**64 on a Python int."""
+    return _fold(_fold(_fold(bits, 30) * FIRST_MIXER, 27) * SECOND_MIXER, 31)
+
+
+def stream_key(seed: Any, clock: Any) -> Any:
+    """Where the draws of one call start. Takes two int64 tensors or two Python ints."""
+    key = mix(mix(seed + GOLDEN) + clock)
+    return signed(key) if isinstance(key, int) else key
+
+
+def next_key(generator: torch.Tensor) -> Any:
+    """The key of this call, from the first two words of `generator`, whose clock it advances."""
+    key = stream_key(*(generator[:2].tolist() if generator.is_cpu else generator[:2]))
+    generator[1:2].add_(TICK)
+    return key
+
+
+def random_bits(key: Any, counter: torch.Tensor) -> torch.Tensor:
+    """64 random bits for each int64 of `counter`."""
+    return mix(counter * GOLDEN + key)
+
+
+def permutation(length: int, seed: int, epoch: int, device: torch.device) -> torch.Tensor:
+    """A random order of `range(length)` that is the same on every device."""
+    positions = torch.arange(length, device=device)
+    low = (1 << length.bit_length()) - 1
+    # With its position in the low bits each key is unique, so every sort gives the same order.
+    keys = random_bits(stream_key(seed, epoch), positions).bitwise_and_(~low).bitwise_or_(positions)
+    if keys.is_cpu:
+        keys.numpy().sort()  # vectorised, where torch's CPU sort is not
+    else:
+        keys = keys.sort().values
+    return keys.bitwise_and_(low)

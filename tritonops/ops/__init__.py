@@ -1,0 +1,1 @@
+"""The operators: for each its checks, schema, fake, gradient, torch twin and kernel plan."""
