@@ -22,10 +22,8 @@ def _checked(name: str, source: str) -> str:
     return name
 
 
-_chosen = ContextVar(
-    "tritonops_backend",
-    default=_checked(os.environ.get("TRITONOPS_BACKEND") or "auto", "TRITONOPS_BACKEND"),
-)
+_DEFAULT = _checked(os.environ.get("TRITONOPS_BACKEND") or "auto", "TRITONOPS_BACKEND")
+_chosen = ContextVar("tritonops_backend", default=_DEFAULT)
 chosen_backend = _chosen.get
 
 

@@ -58,7 +58,7 @@ def pointer(stored: str, aligned: bool = False) -> PerCall:
 
 @dataclass(frozen=True)
 class _Constant:
-    """Shows the compiler a dataclass whose fields are constexprs too, as it needs to pass them on."""
+    """A dataclass whose fields are constexprs too, which the compiler needs to pass them on."""
 
     _fields_of: Any
 

@@ -1,6 +1,7 @@
 """Nests of tuples and dicts as flat lists of named fields."""
 
 from collections.abc import Mapping
+from dataclasses import astuple
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ def mirrored(convert: Any, fields: Fields) -> list[Convert | None]:
 
 def _keys(path: tuple[Any, ...]) -> tuple[Any, ...]:
     """The indices, keys and names of a path, so that a dict may mirror a tuple."""
-    return tuple(next(iter(vars(entry).values())) for entry in path)
+    return tuple(astuple(entry)[0] for entry in path)
 
 
 def describe(tensor: Any) -> str:

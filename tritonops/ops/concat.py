@@ -48,7 +48,7 @@ def stack(
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """As `torch.stack`. `dtype` casts each input directly, in place of promotion. Differentiable."""
+    """As `torch.stack`, with `dtype` as in `concat`. Differentiable."""
     if len(tensors) == 0:
         raise RuntimeError("tensors is empty; stack expects a non-empty TensorList")
     if out is not None:
