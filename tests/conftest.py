@@ -66,3 +66,10 @@ def backend(request, launches):
         assert not launches
     elif not request.node.get_closest_marker("no_launch"):
         assert launches, "no kernel ran"
+
+
+@pytest.fixture
+def as_if_on_a_gpu(monkeypatch):
+    """Makes CPU tensors take the paths that may not read a value on the host."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 from tritonops._dtypes import ELEMENTS
@@ -87,3 +88,28 @@ def run_python(*arguments, **environment):
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def small_numbers(*shape, dtype=torch.float32):
+    """Whole numbers that every dtype holds, with many ties."""
+    return torch.randint(0 if dtype == torch.bool else 1, 9, shape).to(dtype).to(DEVICE)
+
+
+def far_rows(rows, columns):
+    """A uint8 view whose rows lie 2**30 elements apart. On the CPU the gaps cost no memory."""
+    storage = torch.empty((rows - 1) * 2**30 + columns, dtype=torch.uint8, device=DEVICE)
+    return storage.as_strided((rows, columns), (2**30, 1)).copy_(
+        noise(rows, columns, dtype=torch.uint8)
+    )
+
+
+on_cpu_only = pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU asserts or records instead")
+
+
+def assert_distributed(counts, chances):
+    """A chi-squared test that a right sampler fails once in 10,000 seeds."""
+    assert counts.keys() <= chances.keys()
+    total = sum(counts.values())
+    statistic = sum((counts[key] - p * total) ** 2 / (p * total) for key, p in chances.items())
+    halves = torch.tensor([len(chances) - 1, statistic], dtype=torch.float64) / 2
+    assert torch.special.gammaincc(*halves) > 1e-4, counts

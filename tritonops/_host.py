@@ -1,13 +1,15 @@
 """Taking in host data: NumPy arrays, and uploads that do not wait."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from operator import index
 from typing import Any
 
 import numpy as np
 import torch
+
+from tritonops._layout import VECTOR_BYTES
 
 
 def as_tensor(value: Any, name: str) -> torch.Tensor:
@@ -41,6 +43,25 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return staging.copy_(tensor).to(device, non_blocking=True)
 
 
+def upload_all(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """`upload` of each tensor, with one transfer for all that come from the host."""
+    result = list(tensors)
+    packed = [i for i, t in enumerate(result) if t.is_cpu and not t.requires_grad]
+    if device.type == "cuda" and len(packed) > 1 and not torch.compiler.is_compiling():
+        sizes = [-(-result[i].nbytes // VECTOR_BYTES) * VECTOR_BYTES for i in packed]
+        staging = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=True)
+
+        def parts(block: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+            for i, part in zip(packed, block.split_with_sizes(sizes)):
+                yield i, part[: tensors[i].nbytes].view(tensors[i].dtype).view(tensors[i].shape)
+
+        for i, part in parts(staging):
+            part.copy_(tensors[i])
+        for i, part in parts(staging.to(device, non_blocking=True)):
+            result[i] = part
+    return [upload(tensor, device) for tensor in result]
+
+
 def whole_number(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
     """An integer option, checked against its bounds."""
     try:
@@ -60,6 +81,8 @@ def allocating(what: str, size: int, device: torch.device, advice: str) -> Itera
     if size >= 2**63:
         raise torch.OutOfMemoryError(message)
     try:
+        if device.type == "cpu":  # the system grants too much in parts, and kills on its first use
+            torch.empty(size, dtype=torch.uint8, device=device)
         yield
     except RuntimeError as error:  # the CPU allocator has no exception type of its own
         if isinstance(error, torch.OutOfMemoryError) or "alloc" in str(error):

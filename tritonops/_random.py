@@ -50,13 +50,18 @@ def stream_key(seed: Any, clock: Any) -> Any:
 
 def next_key(generator: torch.Tensor) -> Any:
     """The key of this call, from the first two words of `generator`, whose clock it advances."""
-    key = stream_key(*(generator[:2].tolist() if generator.is_cpu else generator[:2]))
+    if generator.is_cpu:
+        words = generator.numpy()
+        seed, clock = words[:2].tolist()
+        words[1] = signed(clock + TICK)
+        return stream_key(seed, clock)
+    key = stream_key(generator[0], generator[1])
     generator[1:2].add_(TICK)
     return key
 
 
-def random_bits(key: Any, counter: torch.Tensor) -> torch.Tensor:
-    """64 random bits for each int64 of `counter`."""
+def random_bits(key: Any, counter: Any) -> Any:
+    """64 random bits for each int64 of `counter`, a tensor or a NumPy array."""
     return mix(counter * GOLDEN + key)
 
 

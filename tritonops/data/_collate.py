@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import collate as torch_collate
 
-from tritonops._host import upload
+from tritonops._host import upload_all
 from tritonops._interop import readable, reading
 from tritonops.ops.concat import stack
 
@@ -29,7 +29,7 @@ def _stack(items: Sequence[Any], **_: Any) -> torch.Tensor:
     if device is None and get_worker_info():  # torch stacks straight into shared memory
         return torch_collate.collate_tensor_fn(tensors)
     with reading(items, tensors):
-        return stack([upload(t, device) if device and t.is_cpu else t for t in tensors])
+        return stack(upload_all(tensors, device) if device else tensors)
 
 
 _RULES: dict[Any, Any] = {

@@ -126,12 +126,12 @@ def _move(
 ) -> None:
     """Move the elements at the coordinates `at`. A rectangle's first column is `first`."""
     dst_at, src_at, wanted = at, at, True
-    if KIND.row_dim >= 0:
-        row, in_range, wanted = _look_up(rows, at[KIND.row_dim], KIND)
-        if KIND.rows == "gather":
-            src_at = _replace(at, KIND.row_dim, row)
+    if KIND.rows != "":
+        row, in_range, wanted = _look_up(rows, at[0], KIND)
+        if KIND.rows == "gather" or KIND.rows == "fill":
+            src_at = _replace(at, 0, row)
         else:
-            dst_at = _replace(at, KIND.row_dim, row)
+            dst_at = _replace(at, 0, row)
     if KIND.channels is not None:
         channel = _select(at[KIND.channel_dim], KIND.channels, first.dtype)
         src_at = _replace(src_at, KIND.channel_dim, channel)
@@ -147,6 +147,9 @@ def _move(
     elif KIND.src.element != KIND.dst.element:
         value = to_stored(to_number(value, KIND.src.element), KIND.dst.element)
 
+    if KIND.rows == "fill":
+        value, wanted = tl.where(wanted, value, tl.zeros_like(value)), True
+
     dst = _address(dst, dst_at, piece.dst_strides, KIND.dst)
     if KIND.dst.pack:
         _store_packed(dst, value, first, piece.width, wanted, KIND)
@@ -154,9 +157,8 @@ def _move(
         tl.atomic_add(dst, value, inside & wanted, sem="relaxed")
     else:
         tl.store(dst, value, inside & wanted)
-    if KIND.row_dim >= 0:
-        if KIND.rows != "skip":
-            tl.device_assert(in_range, "tritonops: index out of range")
+    if KIND.strict:
+        tl.device_assert(in_range, "tritonops: index out of range")
 
 
 @triton.jit

@@ -124,7 +124,7 @@ class CopyPlan:
             starts[-1] * repeat.pieces,
             warps=copy_tiles.WARPS,
             wide=any(tiling.wide for tiling in tilings) or max(repeat) >= 2**31,
-            asserts=rows is not None and rows.mode != "skip",
+            asserts=rows is not None and rows.strict,
             dsts=(ADDRESS,) * len(picks[0]),
             srcs=(ADDRESS,) * len(picks[1]),
             indices=(ADDRESS,) * len(picks[2]),
@@ -140,7 +140,7 @@ class CopyPlan:
 
 def _has_work(move: Move) -> bool:
     """A gather from an empty field still has an index to refuse, and so has a scatter into one."""
-    scatters = move.rows is not None and move.rows.mode != "gather"
+    scatters = move.rows is not None and move.rows.side == DST
     return (move.src if scatters else move.dst).numel > 0
 
 
@@ -176,5 +176,5 @@ def _piece(tiling: Tiling, kind: int, rank: int) -> Piece:
 
 def _lookup(move: Move) -> Lookup:
     assert move.rows
-    field = move.src if move.rows.mode == "gather" else move.dst
+    field = move.src if move.rows.side == SRC else move.dst
     return Lookup(move.rows.index.shape[0], move.rows.index.strides[0], field.shape[0])

@@ -33,6 +33,7 @@ class Rows(NamedTuple):
     """Makes dim 0 of one side of a move go through an index.
 
     gather  read `src[index]`
+    fill    the same, and an index that is out of range gives a row of zeros
     unique  write `dst[index]`, where no two indices are equal
     scan    the same with duplicates: a row compares itself with all later ones
     vote    the same with duplicates: a table names the last position of each row
@@ -40,8 +41,18 @@ class Rows(NamedTuple):
     add     accumulate into `dst[index]`
     """
 
-    mode: Literal["gather", "unique", "scan", "vote", "skip", "add"]
+    mode: Literal["gather", "fill", "unique", "scan", "vote", "skip", "add"]
     index: Layout
+
+    @property
+    def side(self) -> int:
+        """The side that the index addresses."""
+        return SRC if self.mode in ("gather", "fill") else DST
+
+    @property
+    def strict(self) -> bool:
+        """Whether an index that is out of range is an error."""
+        return self.mode not in ("fill", "skip")
 
 
 class Move(NamedTuple):
@@ -93,8 +104,8 @@ class Kind:
     width: int
     height_factor: int = 1  # these divide the sizes of a rectangle's two dims
     width_factor: int = 1
-    rows: str = ""
-    row_dim: int = -1
+    rows: str = ""  # the mode of `Rows`, whose dim comes first
+    strict: bool = False
     index: str = ""
     working: str | None = None  # the type in which a Convert computes; the rest is its recipe
     channel_dim: int = 0
@@ -295,7 +306,7 @@ def _with_roles(kind: Kind, dims: list[Dim], move: Move) -> Kind:
     """`kind`, told of the move's index and Convert."""
     if move.rows:
         index = ELEMENTS[move.rows.index.dtype].stored
-        kind = replace(kind, rows=move.rows.mode, row_dim=0, index=index)
+        kind = replace(kind, rows=move.rows.mode, strict=move.rows.strict, index=index)
     if convert := move.convert:
         roles = [dim.role for dim in dims]
         kind = replace(
@@ -317,7 +328,7 @@ def _needs_64_bits(
     sides = [move.dst, src]
     extents = [prod(dim.size for dim in dims), move.dst.offset, src.offset]
     if move.rows:
-        indexed = SRC if move.rows.mode == "gather" else DST
+        indexed = move.rows.side
         extents += [sides[indexed].shape[0], move.rows.index.span, *move.rows.index.strides]
         extents += dims[0].strides
         sides[indexed] = sides[indexed].narrow(0, 0, 1)

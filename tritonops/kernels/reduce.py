@@ -1,6 +1,5 @@
 """The reduction kernel: argmax, argmin, max_abs, and the count of ties that its gradient needs."""
 
-
 import triton
 import triton.language as tl
 

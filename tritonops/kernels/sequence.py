@@ -1,6 +1,5 @@
 """The kernels of the labelled cache. `ops/sequence.py` describes its state."""
 
-
 import triton
 import triton.language as tl
 
@@ -20,13 +19,12 @@ def _read_labels(
     """Each row's ring, counted from the first label, and whether its label names one."""
     number = to_number(tl.load(labels + row * batch.label_stride, listed, other=0), LABEL)
     if LABEL.floating:
-        good = tl.abs(number) < 2.0**62
-        label = tl.where(good, number, 0).to(tl.int64)
-        good &= label.to(number.dtype) == number
+        label = tl.where(tl.abs(number) < 2.0**62, number, 0).to(tl.int64)
+        exact = label.to(number.dtype) == number
     else:
         label = number.to(tl.int64)
-        good = (label < 0) == (number < 0)
-    good &= listed & (label >= batch.label_start) & (label < batch.label_start + batch.rings)
+        exact = (label < 0) == (number < 0)
+    good = listed & exact & (label >= batch.label_start) & (label < batch.label_start + batch.rings)
     return tl.where(good, label - batch.label_start, -1), good
 
 

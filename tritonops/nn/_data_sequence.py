@@ -164,9 +164,9 @@ class DataSequence(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.to()` and its kin treat the state as they treat buffers."""
         with torch.inference_mode(False):
-            moved = fn(self._cache)
-            # `.to(memory_format=)` means samples, and `.type()` would make floats of counters.
-            self._adopt(moved.contiguous(), *(t.to(moved.device) for t in self._tensors()[1:]))
+            # Flat, out of reach of `memory_format`; and `.type()` must not make floats of counters.
+            cache = fn(self._cache.flatten()).view(self._cache.shape).detach()
+            self._adopt(cache, *(t.to(cache.device) for t in self._tensors()[1:]))
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

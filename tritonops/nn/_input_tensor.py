@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tritonops._convert import Convert, encode
-from tritonops._host import upload, whole_number
+from tritonops._host import upload_all, whole_number
 from tritonops._interop import readable, reading
 from tritonops.ops.batch import batch_samples
 
@@ -41,7 +41,7 @@ class InputTensor(torch.nn.Module):
     def _join(self, tensors: list[Tensor]) -> Tensor:
         for tensor in (self._place, *tensors):
             if not tensor.is_cpu:
-                tensors = [upload(t, tensor.device) if t.is_cpu else t for t in tensors]
+                tensors = upload_all(tensors, tensor.device)
                 break
         return batch_samples(tensors, self.sample_dims, encode(self.convert))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tritonops._dtypes import indexable
 from tritonops._random import next_key, random_bits
+from tritonops.ops._index import put_rows
 
 OCCUPIED, BAD_ROW = 2, 3  # places in `state`
 
@@ -50,18 +51,6 @@ def rings_of(labels: Tensor, label_start: int, rings: int, state: Tensor) -> Ten
     return torch.where(good, whole - label_start, -1)
 
 
-def _put(target: Tensor, index: Tensor, rows: Tensor, chosen: Tensor) -> None:
-    """`target[index[chosen]] = rows[chosen]`, for distinct indices."""
-    if target.is_cpu:
-        if not chosen.all():
-            index, rows = index[chosen], rows[chosen]
-    else:  # without a wait: the other rows repeat the first chosen write, or rewrite target[0]
-        first, some = chosen.byte().argmax(), chosen.any()
-        source = torch.arange(len(index), device=index.device).where(chosen, first)
-        index, rows = index[source].where(some, 0), rows[source].where(some, target[:1])
-    target.index_copy_(0, index, rows)
-
-
 def insert(
     cache: Tensor, counts: Tensor, occupied: Tensor, state: Tensor, data: Tensor, rings: Tensor
 ) -> Tensor:
@@ -81,12 +70,12 @@ def insert(
     opens = good & (tickets == 0)
     if not opens.is_cpu or opens.any():
         opened = opens.sum()
-        _put(occupied, state[OCCUPIED] + opened - opens.cumsum(0), rings, opens)
+        put_rows(occupied, state[OCCUPIED] + opened - opens.cumsum(0), rings, opens)
         state[OCCUPIED : OCCUPIED + 1].add_(opened)
 
     survives = good & (newer < size)
     entries = tickets.remainder_(size).add_(rings, alpha=size).where(survives, -1)
-    _put(indexable(cache).flatten(0, 1), entries, indexable(data), survives)
+    put_rows(indexable(cache).flatten(0, 1), entries, indexable(data), survives)
     return entries
 
 

@@ -1,0 +1,122 @@
+"""A plain Python log of what a replay buffer was told, and what it should answer."""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tests.support import DEVICE
+
+
+@dataclass
+class Step:
+    env: int
+    place: int  # in its environment's log
+    frames: list  # serial numbers: those of obs, and then the newest of next_obs
+    reward: float
+    terminated: bool
+    truncated: bool
+    priority: float
+
+
+def pixels(frames, stacked):
+    """Frames of 2 x 3 int32, each of which shows its serial number."""
+    array = np.array(frames, np.int32)[:, None, None] * 8 + np.arange(6, dtype=np.int32).reshape(
+        2, 3
+    )
+    return array if stacked else array[0]
+
+
+class Log:
+    """Plays made-up episodes into a buffer. A step's action is its index in `steps`."""
+
+    def __init__(self, buffer, frame_stack=None, nested=False, seed=0):
+        self.buffer, self.nested, self.random = buffer, nested, random.Random(seed)
+        self.depth, self.stacked = frame_stack or 1, frame_stack is not None
+        self.steps, self.by_env, self.highest = [], [[] for _ in range(buffer.num_envs)], 1.0
+        self.serial = iter(range(1, 10**9))
+        self.current = [self.fresh(self.depth) for _ in self.by_env]
+
+    def fresh(self, count):
+        return [next(self.serial) for _ in range(count)]
+
+    def observation(self, stacks):
+        images = np.stack([pixels(frames, self.stacked) for frames in stacks])
+        return (
+            {"image": images, "shadow": -images[..., 0].astype(np.float64)}
+            if self.nested
+            else images
+        )
+
+    def add(self, ending=0.2, skipping=0.0):
+        rows, keep = [], []
+        for env, log in enumerate(self.by_env):
+            keep.append(self.random.random() >= skipping)
+            frames = self.current[env] + self.fresh(1) if keep[-1] else self.fresh(self.depth + 1)
+            flags = [self.random.random() < ending / 2, self.random.random() < ending / 2]
+            flags[0] |= ending == 1 and not flags[1]
+            step = Step(env, len(log), frames, self.random.uniform(-1, 1), *flags, self.highest)
+            rows.append((len(self.steps) if keep[-1] else -1, step))
+            if keep[-1]:
+                self.steps.append(step)
+                log.append(len(self.steps) - 1)
+                self.current[env] = self.fresh(self.depth) if any(flags) else frames[1:]
+        numbers, steps = zip(*rows)
+        self.buffer.add(
+            self.observation([step.frames[:-1] for step in steps]),
+            torch.tensor(numbers, device=DEVICE),
+            np.array([step.reward for step in steps]),
+            self.observation([step.frames[1:] for step in steps]),
+            np.array([step.terminated for step in steps]),
+            [step.truncated for step in steps],
+            keep=np.array(keep) if skipping else None,
+            extras={"twice": np.array(numbers, np.float32) * 2} if self.nested else None,
+        )
+
+    def run(self, number, most):
+        """The step `number` and its successors, up to the episode's end or the newest step."""
+        first, numbers = self.steps[number], []
+        for each in self.by_env[first.env][first.place : first.place + most]:
+            numbers.append(each)
+            if self.steps[each].terminated or self.steps[each].truncated:
+                break
+        return numbers
+
+    def check(self, batch, place, numbers, convert=lambda images: images):
+        """`batch` at `place` is the transition over the steps `numbers`."""
+        steps, gamma = [self.steps[number] for number in numbers], self.buffer.gamma
+        for got, frames in (
+            (batch.obs, steps[0].frames[:-1]),
+            (batch.next_obs, steps[-1].frames[1:]),
+        ):
+            image = pixels(frames, self.stacked)
+            assert np.array_equal(
+                (got["image"] if self.nested else got)[place].cpu(), convert(image)
+            )
+            assert not self.nested or np.array_equal(got["shadow"][place].cpu(), -image[..., 0])
+        assert batch.action[place] == numbers[0]
+        assert batch.extras["twice"][place] == 2 * numbers[0] if self.nested else batch.extras == {}
+        assert batch.terminated[place] == steps[-1].terminated
+        assert batch.truncated[place] == steps[-1].truncated
+        reward = sum(gamma**i * step.reward for i, step in enumerate(steps))
+        assert abs(batch.reward[place] - reward) < 1e-6
+        assert abs(batch.discount[place] - (not steps[-1].terminated) * gamma ** len(steps)) < 1e-6
+
+    def held(self, steps, shared):
+        """The numbers that the buffer must hold, and those that it may.
+
+        With shared frames each start of an episode may cost a stack, and the ring's end one more.
+        """
+        must, may = [], []
+        for log in self.by_env:
+            may += log[-steps:]
+            room = steps - self.depth * shared
+            for number, before in zip(log[::-1], [*log[-2::-1], None]):
+                room -= 1
+                if room < 0:
+                    break
+                must.append(number)
+                if shared and (before is None or len(self.run(before, 2)) == 1):
+                    room -= self.depth
+        return set(must), set(may)

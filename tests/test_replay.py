@@ -1,0 +1,380 @@
+import copy
+import itertools
+import pickle
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+from torch.utils._pytree import tree_leaves
+
+import tritonops
+from tests.replay_log import Log
+from tests.support import DEVICE, R, assert_distributed, assert_same, on_cpu_only, tensor
+from tritonops import Convert
+from tritonops.data import ReplayBuffer
+
+SHARING = [{}, {"share_next_obs": True}, {"frame_stack": 3}]
+STEPS = 6  # for each environment, so that rings wrap often
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, envs, n_step, sharing, alpha, nested, converts, seed):
+        super().__init__()
+        convert = Convert(torch.float64, scale=2, mean=1, flip_rows=True) if converts else None
+        self.convert = (lambda x: x[..., ::-1, :] * 2.0 - 1) if converts else (lambda x: x)
+        self.options = dict(num_envs=envs, device=DEVICE, n_step=n_step, gamma=0.9, **sharing)
+        self.options |= dict(
+            priority_alpha=alpha, convert={"image": convert} if nested else convert
+        )
+        buffer = ReplayBuffer(STEPS * envs, seed=seed, **self.options)
+        self.log = Log(buffer, sharing.get("frame_stack"), nested, seed)
+        self.alpha, self.shared, self.keys = alpha, bool(sharing), {}
+        self.add(1, 0.2, 0.0)
+
+    def check_starts(self, numbers, keys, weights):
+        must, may = self.log.held(STEPS, self.shared)
+        assert set(numbers) <= may and len(must) <= len(self.log.buffer) <= len(may)
+        for key, number in zip(keys.tolist(), numbers):
+            assert self.keys.setdefault(key, number) == number
+        chances = np.array([self.log.steps[n].priority ** (self.alpha or 0) for n in numbers])
+        np.testing.assert_allclose(weights.cpu(), chances**-0.5 / (chances**-0.5).max(), 1e-5)
+
+    @rule(
+        count=st.sampled_from([3, 1, 8]),
+        ending=st.sampled_from([0.3, 0.0, 1.0]),
+        skipping=st.sampled_from([0.3, 0.0]),
+    )
+    def add(self, count, ending, skipping):
+        for _ in range(count):
+            self.log.add(ending, skipping)
+
+    @rule()
+    def sample(self):
+        batch = self.log.buffer.sample(24, beta=0.5)
+        numbers = batch.action.tolist()
+        self.check_starts(numbers, batch.key, batch.weight)
+        for place, number in enumerate(numbers):
+            self.log.check(batch, place, self.log.run(number, self.log.buffer.n_step), self.convert)
+
+    @rule(length=st.sampled_from([4, 1, 18]))
+    def sample_windows(self, length):
+        windows = self.log.buffer.sample_windows(5, length, beta=0.5)
+        self.check_starts(windows.action[:, 0].tolist(), windows.key[:, 0], windows.weight[:, 0])
+        for place, first in enumerate(windows.action[:, 0].tolist()):
+            numbers = self.log.run(first, length)
+            assert windows.valid[place].tolist() == [i < len(numbers) for i in range(length)]
+            for column, number in enumerate(numbers):
+                self.log.check(windows, (place, column), [number], self.convert)
+        assert not any(field[~windows.valid].any() for field in tree_leaves(tuple(windows)))
+
+    @precondition(lambda self: self.alpha is not None and self.keys)
+    @rule()
+    def update_priorities(self):
+        """With duplicates, and with keys that are long gone."""
+        must, may = self.log.held(STEPS, self.shared)
+        known = [key for key, number in self.keys.items() if number in must or number not in may]
+        keys = self.log.random.choices(known or [0], k=9)
+        priorities = [self.log.random.choice([0.5, 1.5, 3.0, 4.0]) for _ in keys]
+        self.log.buffer.update_priorities(tensor(keys), tensor(priorities))
+        for key, priority in zip(keys, priorities):
+            if self.keys.get(key) in must:
+                self.log.steps[self.keys[key]].priority = priority
+                self.log.highest = max(self.log.highest, priority)
+
+    @rule()
+    def resume(self):
+        fresh = ReplayBuffer(self.log.buffer.capacity, **self.options)
+        fresh.load_state_dict(self.log.buffer.state_dict())
+        self.log.buffer = fresh
+
+    def teardown(self):
+        """Whatever was drawn, end with a wrapped ring and every kind of read."""
+        self.sample()
+        self.add(STEPS + 1, 0.3, 0.2)
+        self.sample()
+        if self.alpha is not None:
+            self.update_priorities()
+        self.sample_windows(4)
+
+
+@pytest.mark.parametrize("alpha", [None, 0.7])
+@pytest.mark.parametrize("sharing", SHARING, ids=["apart", "shared", "stacked"])
+def test_every_combination_follows_the_log(backend, sharing, alpha):
+    effort = settings(max_examples=1 if backend == "triton" else 4, stateful_step_count=6)
+    for seed, rest in enumerate(itertools.product([1, 3], [1, 3], [False, True], [False, True])):
+        options = (*rest[:2], sharing, alpha, *rest[2:], seed)
+        run_state_machine_as_test(lambda options=options: Machine(*options), settings=effort)
+
+
+def filled(adds, envs=3, steps=20, ending=0.2, skipping=0.2, **options):
+    buffer = ReplayBuffer(envs * steps, num_envs=envs, device=DEVICE, seed=0, **options)
+    log = Log(buffer, options.get("frame_stack"))
+    for _ in range(adds):
+        log.add(ending, skipping)
+    return buffer, log
+
+
+@pytest.mark.parametrize("envs", [8, 600])
+def test_many_environments_with_everything_on(backend, envs):
+    buffer, log = filled(14, envs, 10, n_step=3, frame_stack=4, priority_alpha=0.6)
+    batch = buffer.sample(100)
+    for place, number in enumerate(batch.action.tolist()):
+        log.check(batch, place, log.run(number, 3))
+
+
+@pytest.mark.parametrize("sharing", SHARING)
+def test_backends_hold_the_same_state_and_draw_alike(sharing):
+    results = []
+    for name in ("triton", "torch"):
+        with tritonops.backend(name):
+            buffer, _ = filled(25, steps=9, n_step=2, **sharing)
+            drawn = (*buffer.sample(40), *buffer.sample_windows(9, 3))
+            results.append(
+                tree_leaves((drawn, buffer.state_dict()["ring"], buffer.state_dict()["state"]))
+            )
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("options", [*SHARING, {"priority_alpha": 0.5, "frame_stack": 2}])
+def test_paths_that_never_read_on_the_host_agree(options, request):
+    def play():
+        buffer, _ = filled(25, steps=9, n_step=2, **options)
+        if "priority_alpha" in options:
+            buffer.update_priorities(buffer.sample(9).key, R(9))
+        return tree_leaves((*buffer.sample(40), *buffer.sample_windows(9, 3)))
+
+    with tritonops.backend("torch"):
+        expected = play()
+        request.getfixturevalue("as_if_on_a_gpu")
+        torch.testing.assert_close(play(), expected)
+
+
+@pytest.mark.parametrize("sharing", SHARING)
+def test_one_long_episode_fills_the_whole_capacity(backend, sharing):
+    buffer, log = filled(0, envs=1, steps=5, **sharing)
+    for count in range(1, 25):
+        log.add(0.0)
+        assert len(buffer) == min(count, 5)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"frame_stack": 2}, {"frame_stack": 2, "priority_alpha": 1}]
+)
+def test_sampling_is_uniform_over_all_steps_held(backend, options):
+    buffer, log = filled(16, steps=8, skipping=0.5, **options)
+    counts = Counter(buffer.sample(1500).action.tolist())
+    must, may = log.held(8, bool(options))
+    assert must <= counts.keys() <= may and len(counts) == len(buffer)
+    assert_distributed(counts, dict.fromkeys(counts, 1 / len(counts)))
+
+
+def keys_by_number(buffer):
+    with tritonops.backend("torch"):
+        batch = buffer.sample(40 * len(buffer))
+    return dict(sorted(zip(batch.action.tolist(), batch.key.tolist())))
+
+
+def test_sampling_is_proportional_to_priority(launches):
+    for name in ("triton", "torch"):
+        with tritonops.backend(name):
+            buffer, log = filled(3, envs=100, steps=4, skipping=0, priority_alpha=0.5)
+            keys = keys_by_number(buffer)
+            priorities = {n: [1.0, 4.0, 16.0, 0.0][n % 4] for n in keys}
+            buffer.update_priorities(list(keys.values()), list(priorities.values()))
+            log.add()
+            numbers = buffer.sample(2500).action.tolist()
+        # New steps get the highest priority; a zero is 1e-8, which leaves 1e-4 after the power.
+        groups = Counter("new" if n >= 300 else n % 4 for n in numbers)
+        mass = {0: 75, 1: 150, 2: 300, "new": 400}
+        assert groups.pop(3, 0) <= 1
+        assert_distributed(groups, {group: value / 925 for group, value in mass.items()})
+
+
+def test_priorities_do_not_drift_over_a_million_updates():
+    """The kernel's share is smaller in the interpreter; it too sums every parent anew."""
+    with tritonops.backend("torch"):
+        buffer, _ = filled(10, envs=100, steps=10, skipping=0, priority_alpha=1)
+    keys = tensor(list(keys_by_number(buffer).values()))
+    for name, rounds in (("torch", 1000), ("triton", 1000 if DEVICE.type == "cuda" else 3)):
+        with tritonops.backend(name):
+            for _ in range(rounds):
+                wild = 10 ** (torch.rand(1000, device=DEVICE) * 38 - 8)
+                buffer.update_priorities(keys[torch.randint(1000, (1000,))], wild)
+            buffer.update_priorities(keys, torch.ones(1000, device=DEVICE))
+        leaves, parents, top = buffer.state_dict()["ring"]["tree"][:-1].split([1008, 64, 16])
+        assert leaves.sum() == parents.sum() == top.sum() == 1000
+
+
+def test_last_of_equal_keys_wins_across_blocks(backend):
+    buffer, _ = filled(2, envs=1, skipping=0, priority_alpha=1)
+    buffer.update_priorities(tensor([1, 2] * 150), tensor([9.0] * 298 + [1, 3]))
+    batch = buffer.sample(40, beta=tensor(1.0))
+    torch.testing.assert_close(batch.weight, torch.where(batch.key == 1, 1, 1 / 3))
+
+
+def test_truncation_keeps_its_discount_and_final_observation(backend):
+    buffer = ReplayBuffer(9, device=DEVICE, n_step=3, gamma=0.5, share_next_obs=True)
+    buffer.add([[0.0]], [0], [1.0], [[1.0]], [False], [False])
+    buffer.add([[1.0]], [1], [2.0], [[2.0]], [False], [True])
+    buffer.add([[2.0]], [9], [9.0], [[7.0]], [False], [False], keep=[False])  # the autoreset
+    buffer.add([[7.0]], [2], [4.0], [[8.0]], [True], [False])
+    batch = buffer.sample(30)
+    columns = (batch.obs[:, 0], batch.reward, batch.next_obs[:, 0], batch.discount)
+    assert set(zip(*(c.tolist() for c in columns))) == {
+        (0, 2, 2, 0.25),
+        (1, 2, 2, 0.5),
+        (7, 4, 8, 0),
+    }
+    assert batch.reward.dtype == torch.float32 and (batch.weight == 1).all()
+
+
+def test_each_call_takes_at_most_three_launches(launches):
+    with tritonops.backend("triton"):
+        buffer, log = filled(2, n_step=3, frame_stack=4, priority_alpha=0.6, convert=Convert())
+        counts = []
+        for call in (
+            log.add,
+            lambda: buffer.sample(8),
+            lambda: buffer.sample_windows(8, 4),
+            lambda: buffer.update_priorities(tensor([1, 2]), R(2)),
+        ):
+            launches.clear()
+            call()
+            counts.append(len(launches))
+    assert counts == [2, 3, 3, 1]
+
+
+def test_an_atari_step_takes_at_most_7_5_kb():
+    buffer = ReplayBuffer(8000, num_envs=8, n_step=3, frame_stack=4, priority_alpha=0.6)
+    frames, zeros = np.zeros((8, 4, 84, 84), np.uint8), np.zeros(8, np.int64)
+    with tritonops.backend("torch"):
+        buffer.add(frames, zeros, zeros, frames, zeros, zeros)
+    stored = [t for t in tree_leaves(buffer.state_dict()) if torch.is_tensor(t)]
+    assert buffer.nbytes <= sum(t.nbytes for t in stored) <= 7500 * 8000
+
+
+def test_copies_go_on_alike(backend):
+    buffer, log = filled(5, priority_alpha=0.5, frame_stack=2)
+    used, _ = filled(1, priority_alpha=0.5, frame_stack=2)
+    used.load_state_dict(buffer.state_dict())
+    copies = [used, copy.deepcopy(buffer), pickle.loads(pickle.dumps(buffer))]
+    expected = tree_leaves(tuple(buffer.sample(9)))
+    for each in copies:
+        assert_same(tree_leaves(tuple(each.sample(9))), expected)
+
+
+STEP = {
+    "obs": {"a": np.zeros((2, 3), np.uint8), "b": np.zeros(2)},
+    "action": [0, 1],
+    "reward": [0.5, 1],
+    "next_obs": {"b": np.ones(2, np.float32), "a": np.ones((2, 3), np.uint8)},
+    "terminated": [0, 0],
+    "truncated": [0, 0],
+    "extras": {"x": [1, 2]},
+}
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        (
+            {"obs": {"a": np.zeros((2, 4), np.uint8), "b": [0, 0]}},
+            ValueError,
+            r"obs\['a'\] is .*\(2, 4\)",
+        ),
+        (
+            {"obs": {"a": np.zeros((2, 3)), "b": [0, 0]}},
+            ValueError,
+            "float64 .* stores torch.uint8",
+        ),
+        ({"next_obs": {"a": np.zeros((2, 3), np.uint8)}}, ValueError, r"next_obs\['b'\]"),
+        ({"extras": None}, ValueError, r"extras\['x'\]"),
+        ({"action": ["up", "down"]}, TypeError, "action is"),
+        ({"reward": [1.0]}, ValueError, "reward has 1 values for 2"),
+        ({"keep": [True] * 3}, ValueError, "keep has 3 values"),
+    ],
+)
+def test_a_bad_step_changes_nothing(backend, change, error, message):
+    buffer = ReplayBuffer(8, num_envs=2, device=DEVICE)
+    buffer.add(**STEP)
+    before = copy.deepcopy(buffer.state_dict())
+    with pytest.raises(error, match=message):
+        buffer.add(**STEP | change)
+    torch.testing.assert_close(buffer.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "options, error, message",
+    [
+        ({"capacity": 5, "n_step": 3}, ValueError, "2 steps; n_step=3"),
+        ({"capacity": 1}, ValueError, "0 steps"),
+        ({"gamma": 1.5}, ValueError, "gamma is 1.5"),
+        ({"frame_stack": 2}, ValueError, r"obs\['a'\] .* frame_stack=2"),
+        (
+            {"num_envs": 2, "convert": {"c": Convert()}},
+            ValueError,
+            r"convert\['c'\] matches no field",
+        ),
+        ({"convert": {"a": Convert(layout="HWC")}}, ValueError, r"obs\['a'\] .* layout='HWC'"),
+    ],
+)
+def test_bad_options(options, error, message):
+    with pytest.raises(error, match=message):
+        ReplayBuffer(**{"capacity": 8, "num_envs": 2} | options).add(**STEP)
+
+
+def test_capacity_that_cannot_be_allocated():
+    buffer, frame = ReplayBuffer(10**9, device=DEVICE), np.zeros((1, 1000, 1000), np.uint8)
+    with pytest.raises(torch.OutOfMemoryError, match="1,000,000,000 steps.*GiB"):
+        buffer.add(frame, [0], [0], frame, [0], [0])
+    assert len(buffer) == 0
+
+
+def test_state_that_does_not_fit_changes_nothing():
+    with tritonops.backend("torch"):
+        buffer, state = filled(2)[0], filled(4)[0].state_dict()
+        other = filled(1, steps=5)[0].state_dict()
+    damaged = state | {"ring": state["ring"] | {"cursors": -state["ring"]["cursors"]}}
+    before = copy.deepcopy(buffer.state_dict())
+    for bad, message in ((other, "steps is 5"), (damaged, "damaged"), ({}, "not the state_dict")):
+        with pytest.raises(ValueError, match=message):
+            buffer.load_state_dict(bad)
+    torch.testing.assert_close(buffer.state_dict(), before, rtol=0, atol=0)
+
+
+@on_cpu_only
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -1.0])
+def test_bad_priority_changes_nothing(backend, bad):
+    buffer, _ = filled(2, skipping=0, priority_alpha=1)
+    before = buffer.state_dict()["ring"]["tree"].clone()
+    with pytest.raises(ValueError, match=rf"priorities\[1\] is {bad}"):
+        buffer.update_priorities([1, 2], [5.0, bad])
+    assert_same(buffer.state_dict()["ring"]["tree"], before)
+
+
+def test_bad_priority_on_a_gpu_is_skipped_and_recorded(backend, as_if_on_a_gpu):
+    buffer, _ = filled(3, envs=1, skipping=0, priority_alpha=1)
+    buffer.update_priorities(tensor([1, 1, 2, 3]), tensor([4, torch.nan, -1, 2]))
+    assert buffer.state_dict()["ring"]["tree"][:3].tolist() == pytest.approx([4, 1, 2])
+    with pytest.raises(ValueError, match="a priority must be"):
+        buffer.check()
+    buffer.check()
+
+
+@on_cpu_only
+def test_sampling_nothing_raises(backend):
+    for adds in (0, 2):
+        with pytest.raises(ValueError, match="empty buffer"):
+            filled(adds, skipping=1)[0].sample(1)
+
+
+@pytest.mark.parametrize("alpha", [None, 1])
+def test_sampling_nothing_on_a_gpu_gives_zeros_and_is_recorded(backend, as_if_on_a_gpu, alpha):
+    buffer, _ = filled(2, skipping=1, n_step=2, priority_alpha=alpha)
+    assert not any(t.any() for t in tree_leaves((*buffer.sample(3), *buffer.sample_windows(3, 2))))
+    with pytest.raises(ValueError, match="empty buffer"):
+        buffer.check()
