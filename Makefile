@@ -5,7 +5,7 @@ PINS ?=
 PYTHON ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/ready)
 
-.PHONY: demo demo-kernels test test-oldest lint
+.PHONY: demo demo-kernels test test-oldest lint audit bench sweep gpu-check
 
 demo: $(READY)
 	$(PYTHON) -m examples.triplet_mnist $(ARGS)
@@ -24,6 +24,24 @@ lint: $(READY)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+
+audit: $(READY)
+	TRITON_INTERPRET=1 $(PYTHON) -m perf.audit $(ARGS)
+	TRITON_INTERPRET=0 $(PYTHON) -m perf.host
+
+bench: $(READY) $(READY:ready=rivals)
+	$(PYTHON) -m perf.bench $(ARGS)
+
+sweep: $(READY)
+	$(PYTHON) -m perf.sweep $(ARGS)
+
+# Installs nothing: it takes the environment if there is one, and otherwise the system's Python.
+gpu-check:
+	$(if $(READY),$(or $(wildcard $(PYTHON)),python3),$(PYTHON)) -m perf.gpu_check $(ARGS)
+
+$(VENV)/rivals: $(VENV)/ready
+	$(VENV)/bin/python -m pip install --quiet -e ".[bench]"
+	touch $@
 
 $(VENV)/ready: pyproject.toml
 	python3 -m venv $(VENV)

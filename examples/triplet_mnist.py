@@ -11,6 +11,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,6 +27,7 @@ from tritonops.nn import DataSequence, Sequences
 
 CLASSES, TRAINING_IMAGES_PER_CLASS = 10, 60
 BATCH_SIZE, CACHE_SIZE, MARGIN, LEARNING_RATE = 64, 64, 0.5, 3e-3
+REPORT_STEPS = 100
 
 
 def load_mnist() -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
@@ -85,6 +87,30 @@ def triplet_loss(model: nn.Module, batch: Sequences, generator: torch.Generator)
     return (losses * batch.valid).mean()
 
 
+def train(run: dict[str, Any], device: torch.device, rank: int, args: argparse.Namespace) -> None:
+    model, optimizer = run["model"], run["optimizer"]
+    if dist.is_initialized():
+        model = nn.parallel.DistributedDataParallel(model)
+    batches, generator = triplets(run["loader"], run["sequence"]), torch.Generator(device)
+    last = min(args.stop_at or args.steps, args.steps)
+    steps = range(run["step"], last)
+    progress = tqdm(steps, "Training", args.steps, initial=run["step"], disable=rank > 0, unit="step")
+    for step in progress:
+        generator.manual_seed(hash((args.seed, rank, step)))  # so a resumed run distorts alike
+        rate = LEARNING_RATE * (1 + math.cos(math.pi * step / args.steps)) / 2
+        optimizer.param_groups[0]["lr"] = rate
+        loss = triplet_loss(model, next(batches), generator)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        run["step"] = step + 1
+        if run["step"] % REPORT_STEPS == 0 or run["step"] == last:  # these wait for the GPU
+            progress.set_postfix(loss=f"{loss.item():.3f}")
+            run["sequence"].check()
+            if args.checkpoint:
+                tritonops.save(run, args.checkpoint)
+
+
 @torch.no_grad()
 def embed(model: nn.Module, data: tuple[Tensor, Tensor], device: torch.device) -> list[Tensor]:
     loader = DeviceDataLoader(data, 1100, device=device, world_size=1)
@@ -115,11 +141,16 @@ def save_picture(path: Path, batch: Sequences, points: Tensor, labels: Tensor, t
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=1200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--picture", type=Path, default=Path("out/triplet_mnist.png"))
-    return parser.parse_args()
+    parser.add_argument("--checkpoint", type=Path, help="save here, and resume if it exists")
+    parser.add_argument("--stop-at", type=int, help="save at this step, and end there")
+    args = parser.parse_args()
+    if args.stop_at and not args.checkpoint:
+        parser.error("--stop-at needs --checkpoint")
+    return args
 
 
 def join_ranks(device: torch.device) -> tuple[torch.device, int]:
@@ -141,29 +172,26 @@ def main() -> None:
     training, test = load_mnist()
     torch.manual_seed(args.seed)
     model = Embedding().to(device)
-    shared = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
-    optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE)
-    generator = torch.Generator(device).manual_seed(args.seed + rank)
     loader, sequence = make_pipeline(training, device, args.seed, rank)
-    batches = triplets(loader, sequence)
+    run = {
+        "model": model,
+        "optimizer": torch.optim.Adam(model.parameters(), LEARNING_RATE),
+        "loader": loader,
+        "sequence": sequence,
+        "step": 0,
+    }
+    if args.checkpoint and dist.is_initialized():  # each rank has its own cache
+        args.checkpoint = args.checkpoint.with_stem(f"{args.checkpoint.stem}.rank{rank}")
+    if args.checkpoint and args.checkpoint.exists():
+        tritonops.load(args.checkpoint, into=run)
+    train(run, device, rank, args)
 
-    progress = tqdm(range(args.steps), "Training", disable=rank > 0, unit="step")
-    for step in progress:
-        rate = LEARNING_RATE * (1 + math.cos(math.pi * step / args.steps)) / 2
-        optimizer.param_groups[0]["lr"] = rate
-        loss = triplet_loss(shared, next(batches), generator)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if step % 50 == 0:  # reading the loss waits for the GPU
-            progress.set_postfix(loss=f"{loss.item():.3f}")
-    sequence.check()
-
-    if rank == 0:
+    if rank == 0 and run["step"] >= args.steps:
         points, labels = embed(model, test, device)
         guesses = nearest_centroid(points, *embed(model, training, device))
         result = f"{(guesses == labels).float().mean():.2%} of {len(labels):,} test images"
-        save_picture(args.picture, next(batches), points, labels, f"Embedding: {result} right")
+        batch = next(triplets(loader, sequence))
+        save_picture(args.picture, batch, points, labels, f"Embedding: {result} right")
         print(f"Accuracy: {result}\nPicture: {args.picture}")
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -28,6 +28,10 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-offline-compile", action="store_true", help="a GPU compiles them anyway")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -40,7 +44,7 @@ def compiler():
 
 
 @pytest.fixture(autouse=True)
-def launches(monkeypatch, compiler):
+def launches(request, monkeypatch, compiler):
     """The launches of this test so far. A test may clear the list."""
     recorded, variants, launch = [], {}, Launch.__call__
 
@@ -52,7 +56,7 @@ def launches(monkeypatch, compiler):
     monkeypatch.setattr(Launch, "__call__", record)
     torch.manual_seed(0)
     yield recorded
-    for variant in variants:
+    for variant in () if request.config.getoption("--no-offline-compile") else variants:
         error = compiler.compile(variant, "sm_90").error
         assert not error, f"{variant.constants} does not compile for sm_90:\n{error}"
 

@@ -8,7 +8,8 @@ means a new compilation.
 
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, is_dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, is_dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource
+from triton.runtime import interpreter
 
 from tritonops._backend import INTERPRETING
 
@@ -203,33 +205,42 @@ class Launch:
         )
 
     def _interpret(self, per_call: tuple[Any, ...]) -> None:
-        from triton.runtime import interpreter
-
         if self.device.type != "cpu":
             raise RuntimeError(
                 f"TRITON_INTERPRET=1 runs CPU tensors only, and these are on {self.device}"
             )
+        arguments = _map(_interpreted, self.variant.types, per_call + self.fixed)
+        # A GPU overflows and makes NaN in silence.
+        with _loading, _lean_interpreter(), np.errstate(all="ignore"):
+            self.variant.kernel[(self.programs,)](*arguments)
 
-        def typed(name: str, value: Any) -> Any:
-            if name == "constexpr":
-                return value
-            host = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
-            kind = tl.str_to_ty(name, None)
-            data = np.array([value], host.get(name, np.uint64))
-            return tl.tensor(interpreter.TensorHandle(data, kind), kind)
 
-        def patch_once(function: Any) -> Any:
-            """The interpreter swaps in its builtins again for each nested call, which is slow."""
-            modules = ("tl" in function.__globals__, "core" in function.__globals__)
-            if modules not in patched:
-                patched.add(modules)
-                return patch_lang(function)
+def _interpreted(type_name: str, value: Any) -> Any:
+    """An argument with the type that the compiled kernel would give it."""
+    if type_name == "constexpr":
+        return value
+    host = {"i32": np.int32, "i64": np.int64, "fp64": np.float64}.get(type_name, np.uint64)
+    kind = tl.str_to_ty(type_name, None)
+    return tl.tensor(interpreter.TensorHandle(np.array([value], host), kind), kind)
 
-        arguments = _map(typed, self.variant.types, per_call + self.fixed)
-        with _loading, np.errstate(all="ignore"):  # a GPU overflows and makes NaN in silence
-            patched: set[tuple[bool, bool]] = set()
-            patch_lang, interpreter._patch_lang = interpreter._patch_lang, patch_once
-            try:
-                self.variant.kernel[(self.programs,)](*arguments)
-            finally:
-                interpreter._patch_lang = patch_lang
+
+@contextmanager
+def _lean_interpreter() -> Iterator[None]:
+    """Spare the interpreter most of its time, which goes into work that has no effect here.
+
+    It swaps in its builtins again for each nested call, and computes overflow checks that it drops.
+    """
+    builder, patched = interpreter.interpreter_builder, set()
+    patch_lang, options = interpreter._patch_lang, builder.options
+
+    def patch_once(function: Any) -> Any:
+        modules = ("tl" in function.__globals__, "core" in function.__globals__)
+        if modules not in patched:
+            patched.add(modules)
+            return patch_lang(function)
+
+    interpreter._patch_lang, builder.options = patch_once, replace(options, sanitize_overflow=False)
+    try:
+        yield
+    finally:
+        interpreter._patch_lang, builder.options = patch_lang, options

@@ -21,6 +21,7 @@ _DEVICE_KEYS = {DispatchKey.CPU: "cpu", DispatchKey.CUDA: "cuda"}
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 
 Function = Callable[..., Any]
+ON_GPU: dict[str, Function] = {}  # what runs for CUDA tensors; fake ones never get this far
 
 
 class Gradient(NamedTuple):
@@ -65,6 +66,7 @@ def define(
         return _in_place(name, run, written) if written else run
 
     runners = {key: on(device_type) for key, device_type in _DEVICE_KEYS.items()}
+    ON_GPU[name] = runners[DispatchKey.CUDA]
     for key, run in runners.items():
         _library.impl(name, run, key.name)
     _library.impl(name, on(None), "CompositeExplicitAutograd")

@@ -1,0 +1,74 @@
+"""The host's cost of a call, with a launcher that does nothing: `python -m perf.host`.
+
+This is everything between the user's call and Triton's launcher. It is not a GPU timing.
+"""
+
+import argparse
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+
+import tritonops
+from perf.audit import forget_plans
+from perf.case import markdown, matching
+from perf.offline import TARGETS
+from perf.workloads import WORKLOADS
+from tritonops import _backend
+
+
+def use_stub_driver(launcher: Callable[..., Any]) -> None:
+    """Make CPU tensors take the GPU's path, compiled for sm_90, as far as `launcher`."""
+    utils = SimpleNamespace(
+        load_binary=lambda *_: (1, 2, 0, 0, 1024),
+        unload_module=lambda _: None,
+        get_device_properties=lambda _: {"max_shared_mem": 232448},
+    )
+    stub = SimpleNamespace(
+        get_current_target=lambda: TARGETS["sm_90"],
+        get_current_device=lambda: None,
+        get_current_stream=lambda _: 3,
+        launcher_cls=launcher,
+        utils=utils,
+    )
+    triton.runtime.driver.set_active(stub)
+    _backend.INTERPRETING = True  # only the choice of backend sees this
+    torch.Tensor.is_cpu = False
+
+
+def _microseconds(call: Callable[[], Any], number: int) -> float:
+    return min(timeit.repeat(call, number=number, repeat=15)) / number * 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("filter", nargs="?", default="", help="a pattern for workload names")
+    workloads = [w for w in matching(WORKLOADS, parser.parse_args().filter) if w.launches]
+    cases = [workload.build(workload.sizes.tiny, torch.device("cpu")) for workload in workloads]
+    use_stub_driver(lambda *_: lambda *_: None)
+    rows = []
+    with tempfile.TemporaryDirectory() as cold, tritonops.backend("triton"):
+        triton.knobs.cache.dir = cold
+        for workload, case in zip(workloads, cases):
+            start = time.perf_counter()
+            case.ours()
+            first = time.perf_counter() - start
+            planning = min(timeit.repeat(case.ours, forget_plans, number=1, repeat=5))
+            rows.append(
+                {
+                    "workload": workload.name,
+                    "cached call, µs": f"{_microseconds(case.ours, 200):.1f}",
+                    "new shape, µs": f"{planning * 1e6:.0f}",
+                    "first call, s": f"{first:.2f}",
+                }
+            )
+    print(markdown(rows))
+
+
+if __name__ == "__main__":
+    main()

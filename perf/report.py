@@ -1,0 +1,78 @@
+"""The table and the chart of a benchmark run. `python -m perf.report out/bench.json` redraws them."""
+
+import json
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from perf.case import markdown
+
+
+def _speed(times: dict[str, float]) -> float:
+    """Our speed over that of the best rival."""
+    return min(value for name, value in times.items() if name != "tritonops") / times["tritonops"]
+
+
+def _table(results: dict[str, Any], mode: str) -> str:
+    rows = []
+    for row in sorted(results["rows"].values(), key=lambda row: row["workload"]):
+        if mode not in row:
+            continue
+        times = row[mode]
+        cells = {"workload": row["workload"], "n": row["n"], "MB": f"{row['bytes'] / 1e6:.3g}"}
+        usual = ("tritonops", "torch", "torch.compile")
+        cells |= {name: f"{times[name] * 1e6:,.1f}" if name in times else "-" for name in usual}
+        rest = [f"{name} {value * 1e6:,.1f}" for name, value in times.items() if name not in usual]
+        cells["others"] = ", ".join(rest) or "-"
+        cells["speed over the best"] = f"{_speed(times):.2f}" if len(times) > 1 else "-"
+        if bandwidth := results["copy_bandwidth"]:
+            cells["of copy bandwidth"] = f"{row['bytes'] / times['tritonops'] / bandwidth:.0%}"
+        rows.append(cells)
+    return markdown(rows)
+
+
+def _chart(results: dict[str, Any], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = dict(sorted(results["rows"].items(), reverse=True))
+    figure = Figure(figsize=(9, 1.5 + 0.17 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for mode in ("eager", "graph"):
+        speeds = {name: _speed(row[mode]) for name, row in rows.items() if len(row.get(mode, ())) > 1}
+        if speeds:
+            axes.plot(list(speeds.values()), list(speeds), "o", label=mode)
+    axes.axvline(1, color="gray")
+    axes.set(xscale="log", xlabel="speed over the best rival; left of 1 is a loss", ymargin=0.01)
+    axes.tick_params("y", labelsize=7)
+    axes.grid(axis="y", alpha=0.3)
+    axes.legend()
+    figure.suptitle(title, fontsize=10)
+    figure.savefig(path, dpi=110)
+
+
+def write(results: dict[str, Any], folder: Path) -> str:
+    """Write bench.md, and bench.png where matplotlib is installed. Returns the text."""
+    title = f"{results['backend']}; {results['host']}; {results['versions']}"
+    if results["rehearsal"]:
+        title = f"A REHEARSAL, whose times mean nothing: {title}"
+    parts = [title]
+    if bandwidth := results["copy_bandwidth"]:
+        parts.append(f"Copy bandwidth: {bandwidth / 1e9:,.0f} GB/s")
+    for mode, heading in (("eager", "Eager calls, µs"), ("graph", "In a CUDA graph, µs")):
+        if any(mode in row for row in results["rows"].values()):
+            parts += [heading, _table(results, mode)]
+    if "files" in results:
+        parts.append(markdown([row | {"seconds": f"{row['seconds']:.2f}"} for row in results["files"]]))
+    if "out_of_time" in results:
+        parts.append("Not reached in time: " + "; ".join(results["out_of_time"]))
+    text = "\n\n".join(parts) + "\n"
+    (folder / "bench.md").write_text(text)
+    if results["rows"] and find_spec("matplotlib"):
+        _chart(results, title, folder / "bench.png")
+    return text
+
+
+if __name__ == "__main__":
+    source = Path(sys.argv[1])
+    print(write(json.loads(source.read_text()), source.parent))

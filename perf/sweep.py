@@ -1,0 +1,82 @@
+"""Tries other values for the plans' constants, one at a time, and prints the best: `make sweep`."""
+
+import argparse
+import math
+import re
+import time
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+from perf import bench, timing
+from perf.audit import forget_plans
+from perf.case import markdown, matching
+from perf.workloads import WORKLOADS
+from tritonops.kernels import copy_tiles, reduce_plan, ring_plan, sequence_plan
+
+
+def _tiles(area: float, edge: float) -> dict[int, tuple[int, int]]:
+    shapes = copy_tiles.TILE_SHAPES.items()
+    return {size: (int(a * area), int(e * edge)) for size, (a, e) in shapes}
+
+
+FLAT = "copy-dense|head-permute|concat-unet|gather-28"
+# The module, the constant, other values, and the workloads that it decides.
+CONSTANTS: list[tuple[Any, str, list[Any], str]] = [
+    (copy_tiles, "FLAT_BYTES", [2048, 4096, 16384], FLAT),
+    (copy_tiles, "WARPS", [2, 8], FLAT + "|transpose-2"),
+    (copy_tiles, "TILE_SHAPES", [_tiles(0.25, 0.5), _tiles(0.5, 1), _tiles(2, 1)], "transpose"),
+    (reduce_plan, "TILE_AREA", [2048, 8192], "argmax-logits|max-abs-(whole|rows)"),
+    (reduce_plan, "WARPS", [4, 16], "argmax-(logits|q|col)|max-abs-whole"),
+    (reduce_plan, "PROGRAMS_PER_MULTIPROCESSOR", [2, 8, 16], "argmax-(logits|col)|max-abs-whole"),
+    (copy_tiles, "FLAT_ACCESSES", [512, 2048], "concat-ragged"),
+    (copy_tiles, "PACKED_PIXELS", [512, 2048], "nhwc-3|frames-hd|loader-rgb"),
+    (reduce_plan, "COLUMN_BYTES", [128, 512], "argmax-columns"),
+    (sequence_plan, "SAMPLE_VECTORS", [256, 512, 2048], "triplets-.*-10$"),
+    (ring_plan, "DRAW_BLOCK", [64, 128], "replay-prioritised-sample"),
+]
+
+
+def sweep(module: Any, name: str, values: list[Any], pattern: str, setting: bench.Setting) -> Any:
+    """For today's value and each other, the geometric mean of its workloads' graph times."""
+    rehearsing = setting.device.type == "cpu"
+    values = [getattr(module, name), *values[: 1 if rehearsing else None]]
+    logs = [0.0] * len(values)
+    workloads = matching(WORKLOADS, pattern)[: 1 if rehearsing else None]
+    for workload in workloads:
+        n = workload.sizes.tiny if rehearsing else workload.sizes.large
+        cases, timers = bench.checked_cases(workload, n, setting)[0], {}
+        for i, value in enumerate(values):
+            with mock.patch.object(module, name, value):
+                forget_plans()
+                cases[0].check()
+                timers[str(i)] = timing.in_graph([c.ours for c in cases], setting.round_seconds)
+        forget_plans()
+        for i, seconds in enumerate(timing.medians(timers, setting.rounds).values()):
+            logs[i] += math.log(seconds) / len(workloads)
+    speeds = [math.exp(logs[0] - each) for each in logs]
+    return {
+        "constant": f"{module.__name__.rpartition('.')[2]}.{name}",
+        "best": values[speeds.index(max(speeds))],
+        "speed over today's": "; ".join(f"{v}: {speed:.3f}" for v, speed in zip(values, speeds)),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    bench.add_setting_arguments(parser)
+    args = parser.parse_args()
+    deadline, rows = time.monotonic() + 60 * args.minutes, []
+    with ExitStack() as stack:
+        setting = bench.enter_setting(args, stack)
+        if not setting.on_gpu:
+            parser.error("the sweep needs a GPU, or --rehearse")
+        for module, name, values, pattern in CONSTANTS:
+            if re.search(args.filter, name) and time.monotonic() < deadline:
+                rows.append(sweep(module, name, values, pattern, setting))
+                print(rows[-1], flush=True)  # in case the time runs out
+    print(markdown(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+"""The table of workloads, with shapes from real models."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, bfloat16, float16, float32, int64, uint8
+
+import tritonops
+from perf import data_workloads as data
+from perf.case import Case, Sizes, Workload, random_data
+
+Build = Callable[[int, torch.device], Case]
+CHANNELS_LAST = torch.channels_last
+
+
+def copy(dtype: torch.dtype, shape: tuple[int, ...], view: Callable[..., Tensor], **to: Any) -> Build:
+    def build(n: int, device: torch.device) -> Case:
+        x = view(random_data(device, dtype, n, *shape))
+        options = {"memory_format": torch.contiguous_format} | to
+        return Case(lambda: tritonops.strided_copy(x, **to), lambda: x.to(copy=True, **options), [x])
+
+    return build
+
+
+def from_nhwc(x: Tensor) -> Tensor:
+    return x.permute(0, 3, 1, 2)
+
+
+def kv_append(n: int, device: torch.device) -> Case:
+    cache = random_data(device, bfloat16, n, 8, 1024, 128)
+    new = random_data(device, bfloat16, n, 128, 8, 128).transpose(1, 2)
+    slot = cache[:, :, 300:428]
+
+    def verify(result: Tensor) -> None:
+        torch.testing.assert_close(result, new, rtol=0, atol=0)
+
+    return Case(lambda: tritonops.strided_copy_(slot, new), lambda: slot.copy_(new), [new], verify=verify)
+
+
+def concat(parts: list[tuple[torch.dtype, tuple[int, ...]]]) -> Build:
+    def build(n: int, device: torch.device) -> Case:
+        inputs = [random_data(device, dtype, n, *shape) for dtype, shape in parts]
+        return Case(lambda: tritonops.concat(inputs, 1), lambda: torch.cat(inputs, 1), inputs)
+
+    return build
+
+
+def stack_frames(n: int, device: torch.device) -> Case:
+    frames = [random_data(device, uint8, 3, n, n) for _ in range(256)]
+    return Case(lambda: tritonops.stack(frames), lambda: torch.stack(frames), frames)
+
+
+def split_qkv(n: int, device: torch.device) -> Case:
+    x, sizes = random_data(device, bfloat16, n, 6144), [4096, 1024, 1024]
+    return Case(
+        lambda: tritonops.split(x, sizes, 1), lambda: torch.split_with_sizes_copy(x, sizes, 1), [x]
+    )
+
+
+def argmax(dtype: torch.dtype, shape: Callable[[int], tuple[int, int]], dim: int) -> Build:
+    def build(n: int, device: torch.device) -> Case:
+        x = random_data(device, dtype, *shape(n))
+        return Case(lambda: tritonops.argmax(x, dim), lambda: x.argmax(dim), [x])
+
+    return build
+
+
+def max_abs(dtype: torch.dtype, shape: tuple[int, ...], dims: tuple[int, ...]) -> Build:
+    def build(n: int, device: torch.device) -> Case:
+        x = random_data(device, dtype, n, *shape)
+        norm = partial(torch.linalg.vector_norm, x, torch.inf, dims)
+        others = {"vector_norm": lambda: norm}
+        return Case(lambda: tritonops.max_abs(x, dims), lambda: x.abs().amax(dims), [x], others)
+
+    return build
+
+
+def gather(dtype: torch.dtype, rows: int, shape: tuple[int, ...]) -> Build:
+    def build(n: int, device: torch.device) -> Case:
+        field = random_data(device, dtype, rows, *shape)
+        index = torch.randperm(rows, device=device)[:n]
+        regions = [(field, index), index]
+        return Case(
+            lambda: tritonops.gather_rows([field], index), lambda: field.index_select(0, index), regions
+        )
+
+    return build
+
+
+def scatter(n: int, device: torch.device) -> Case:
+    field, rows = (random_data(device, uint8, length, 4, 84, 84) for length in (2 * n, n))
+    index = torch.randperm(2 * n, device=device)[:n]
+    return Case(
+        lambda: tritonops.scatter_rows_([field], index, [rows], unique=True),
+        lambda: field.index_copy_(0, index, rows),
+        [(field, index), rows, index],
+        verify=lambda _: torch.testing.assert_close(field[index], rows),
+    )
+
+
+def same(x: Tensor) -> Tensor:
+    return x
+
+
+MATRIX, IMAGES, ROWS = Sizes(16, 128, 256, 8192), Sizes(1, 1, 4, 256), Sizes(2, 96, 256, 32768)
+MAPS = Sizes(1, 1, 2, 64)
+REDUCES: dict[str, Any] = {"launches": 2, "bits": (128, 0)}
+RAGGED = [(float32, (width,)) for width in (37, 513, 129, 1001, 255, 77, 383, 769)]
+
+# fmt: off
+WORKLOADS = [
+    Workload("copy-dense", "(n, 1000) f32", ROWS, copy(float32, (1000,), same)),
+    Workload("transpose-1", "(n, 8192) u8", MATRIX, copy(uint8, (8192,), Tensor.t)),
+    Workload("transpose-2", "(n, 8192) bf16", MATRIX, copy(bfloat16, (8192,), Tensor.t)),
+    Workload("transpose-4", "(n, 4096) f32", MATRIX, copy(float32, (4096,), Tensor.t)),
+    Workload("to-nhwc-3", "(n, 3, 224, 224) f32", IMAGES,
+             copy(float32, (3, 224, 224), same, memory_format=CHANNELS_LAST)),
+    Workload("from-nhwc-3", "(n, 3, 224, 224) u8", Sizes(1, 2, 8, 512),
+             copy(uint8, (224, 224, 3), from_nhwc)),
+    Workload("to-nhwc-256", "(n, 256, 56, 56) f16", MAPS,
+             copy(float16, (256, 56, 56), same, memory_format=CHANNELS_LAST)),
+    Workload("from-nhwc-256", "(n, 256, 56, 56) f16", MAPS,
+             copy(float16, (56, 56, 256), from_nhwc)),
+    Workload("slice-cast", "1000 of (n, 1024) f32 to bf16", ROWS,
+             copy(float32, (1024,), lambda x: x[:, :1000], dtype=bfloat16)),
+    Workload("head-permute", "(n, 512, 12, 64) f16", Sizes(1, 1, 2, 128),
+             copy(float16, (512, 12, 64), lambda x: x.transpose(1, 2))),
+    Workload("kv-append", "128 tokens into (n, 8, 1024, 128) bf16", Sizes(1, 2, 4, 256), kv_append),
+    Workload("concat-unet", "2 of (n, 64, 64, 64) f16", Sizes(1, 1, 2, 128),
+             concat([(float16, (64, 64, 64))] * 2)),
+    Workload("concat-densenet", "(n, 256, 14, 14) and 23 of 32 channels, f32", IMAGES,
+             concat([(float32, (256, 14, 14))] + [(float32, (32, 14, 14))] * 23)),
+    Workload("concat-ragged", "8 of (n, 37 to 1001) f32", Sizes(2, 64, 128, 8192),
+             concat(RAGGED), bits=(32, 32)),
+    Workload("concat-mixed", "(n, 512) f32, f16, u8 and i64", Sizes(2, 64, 256, 16384),
+             concat([(dtype, (512,)) for dtype in (float32, float16, uint8, int64)])),
+    Workload("stack-frames", "256 of (3, n, n) u8", Sizes(4, 32, 84, 448), stack_frames),
+    Workload("split-qkv", "(n, 6144) bf16", Sizes(2, 64, 128, 8192), split_qkv),
+    Workload("argmax-one-row", "(1, n) f32", Sizes(20000, 131072, 32000, 131072),
+             argmax(float32, lambda n: (1, n), 1), bulk=False, **REDUCES),
+    Workload("argmax-logits", "(n, 131072) bf16", Sizes(1, 4, 8, 256),
+             argmax(bfloat16, lambda n: (n, 131072), 1), **REDUCES),
+    Workload("argmax-q-values", "(n, 18) f32", Sizes(8, 2048, 256, 65536),
+             argmax(float32, lambda n: (n, 18), 1), bits=(64, 0)),
+    Workload("argmax-columns", "(n, 1024) f32", Sizes(40, 1024, 512, 32768),
+             argmax(float32, lambda n: (n, 1024), 0), **REDUCES),
+    Workload("max-abs-whole", "(n, 4096) bf16", Sizes(8, 256, 256, 16384),
+             max_abs(bfloat16, (4096,), (0, 1)), **REDUCES),
+    Workload("max-abs-rows", "(n, 1000) f32", ROWS, max_abs(float32, (1000,), (1,)), **REDUCES),
+    Workload("max-abs-channels", "(n, 64, 56, 56) f32", Sizes(1, 2, 2, 128),
+             max_abs(float32, (64, 56, 56), (0, 2, 3)), **REDUCES),
+    Workload("gather-16-bytes", "n of (2^24, 4) f32", Sizes(8, 8192, 256, 2**20),
+             gather(float32, 2**24, (4,))),
+    Workload("gather-28-kb", "n of (8192, 4, 84, 84) u8", Sizes(1, 16, 64, 4096),
+             gather(uint8, 8192, (4, 84, 84))),
+    Workload("scatter-28-kb", "n into (2n, 4, 84, 84) u8", Sizes(1, 16, 64, 4096), scatter),
+    *(
+        Workload(f"triplets-{name}-{labels}", f"n of {shape} u8, {labels} labels", sizes,
+                 partial(data.triplets, shape, labels, cache), launches=3)
+        for name, shape, sizes, cache in (
+            ("mnist", (1, 28, 28), Sizes(4, 256, 64, 4096), 8),
+            ("imagenet", (3, 224, 224), Sizes(2, 4, 32, 256), 1),
+        )
+        for labels in (10, 50_000)
+    ),
+    Workload("frames-bgra", "n pitched bottom-up (224, 224, 4) u8 to f16", Sizes(1, 1, 8, 256),
+             partial(data.frames, 224, 224)),
+    Workload("frames-hd", "n pitched bottom-up (120, 1920, 4) u8 to f16", Sizes(1, 1, 9, 144),
+             partial(data.frames, 120, 1920)),
+    Workload("frames-cupy", "frames-bgra from CuPy arrays", Sizes(1, 1, 8, 256),
+             data.cupy_frames, launches=0),
+    Workload("collate", "n of (4, 84, 84) u8 and a label", Sizes(2, 16, 32, 256),
+             data.collate, launches=2, bulk=False),
+    Workload("loader-mnist", "n of (1, 28, 28) u8 to f32, and labels", Sizes(4, 512, 256, 16384),
+             partial(data.loader_batch, (1, 28, 28), "CHW")),
+    Workload("loader-rgb", "n of (224, 224, 3) u8 to f32 NCHW, and labels", Sizes(1, 2, 8, 256),
+             partial(data.loader_batch, (224, 224, 3), "HWC")),
+    Workload("loader-epoch", "n MNIST images, shuffled, in batches of 256",
+             Sizes(300, 300, 6000, 60_000), data.loader_epoch, launches=0),
+    Workload("replay-cartpole", "256 of n steps", Sizes(128, 1024, 100_000, 1_000_000),
+             partial(data.replay_sample, "cartpole", 256), launches=3, bits=(0, 0), bulk=False),
+    Workload("replay-atari", "n of 8192 steps, frames stored once", Sizes(1, 16, 32, 1024),
+             data.replay_atari, launches=3),
+    *(
+        Workload(f"replay-prioritised-{call}", f"{what}, n CartPole steps",
+                 Sizes(256, 1024, 100_000, 1_000_000), partial(data.prioritised, call),
+                 launches=3, bits=(0, 0), bulk=False)
+        for call, what in (("add", "64 environments"), ("sample", "256 with n_step=3"),
+                           ("windows", "32 of length 16"), ("update", "256 keys"))
+    ),
+]
+# fmt: on

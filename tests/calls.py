@@ -1,0 +1,56 @@
+"""One call of every operator, as the dispatcher sees it."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import tritonops
+from tests.support import DEVICE, R, tensor
+
+
+def use_everything():
+    x = torch.randn(4, 3, 2, 2, device=DEVICE, requires_grad=True)
+    index, convert = tensor([3, 0, 3]), tritonops.Convert(mean=(1, 2, 3), flip_rows=True)
+    outs = [
+        tritonops.strided_copy(x, dtype=torch.float64, memory_format=torch.channels_last),
+        tritonops.concat([x, x[:, :1].double()], 1),
+        tritonops.stack([x, x], 2),
+        *tritonops.split(x, [1, 2], 1),
+        tritonops.max_abs(x, (0, 2), True),
+        *tritonops.gather_rows([x, x[:, 0]], index, convert=[convert, None]),
+        tritonops.nn.InputTensor(3, convert)([x, x[0]]),
+    ]
+    sum(out.sum() for out in outs).backward()
+    x = x.detach()
+    tritonops.argmax(x, (1, 3))
+    tritonops.argmin(x.mT, 1, True)
+    tritonops.strided_copy_(torch.zeros_like(x).mT, x[0])
+    tritonops.concat([x, x], out=R(8, 3, 2, 2))
+    tritonops.scatter_rows_([x.clone(), R(4)], index, [x[:3], R(3)])
+    tritonops.nn.DataSequence(1, 2, num_labels=2)(x, tensor([0, 1, 0, 1]))
+    buffer = tritonops.data.ReplayBuffer(40, num_envs=4, n_step=2, frame_stack=3, priority_alpha=1)
+    buffer.add(x, R(4), R(4), x + 1, R(4) > 2, R(4) < 1)
+    buffer.update_priorities(buffer.sample(3).key, R(3))
+
+
+def operator_names():
+    names = torch._C._dispatch_get_all_op_names()
+    return sorted(name.split("::")[1] for name in names if name.startswith("tritonops::"))
+
+
+def first_call(name):
+    """The operator, and a copy of the arguments of its first call in `use_everything`."""
+    op, calls = getattr(torch.ops.tritonops, name).default, []
+
+    def copied(t):
+        return t.detach().clone().requires_grad_(t.requires_grad)
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is op:
+                calls.append(tree_map_only(torch.Tensor, copied, args))
+            return func(*args, **kwargs or {})
+
+    with tritonops.backend("torch"), Recorder():
+        use_everything()
+    return op, calls[0]

@@ -1,0 +1,178 @@
+import itertools
+from collections import Counter, namedtuple
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+import tritonops
+from tests.support import DEVICE, R, assert_distributed, assert_same
+from tritonops import Convert
+from tritonops.data import DeviceDataLoader
+
+Pair = namedtuple("Pair", "x y")
+
+
+@pytest.fixture
+def on_torch():
+    """For tests of order alone, which need many batches and no kernel."""
+    with tritonops.backend("torch"):
+        yield
+
+
+def rows(loader, count=None):
+    return [batch.tolist() for batch in itertools.islice(loader, count)]
+
+
+def test_batches_have_the_structure_of_the_data(backend, launches):
+    x, y = R(5, 2), np.arange(5)[::-1]
+    first_x, first_y = x[:3], torch.tensor([4, 3, 2], device=DEVICE)
+    for data, expected in [
+        (x, first_x),
+        (y, first_y),
+        ((x, y), (first_x, first_y)),
+        ([x, y.tolist()], [first_x, first_y]),
+        (Pair(x, y), Pair(first_x, first_y)),
+        ({"x": x, 7: {"y": y}}, {"x": first_x, 7: {"y": first_y}}),
+        (TensorDataset(x, x), (first_x, first_x)),
+    ]:
+        launches.clear()
+        batch, _ = DeviceDataLoader(data, 3, device=DEVICE)
+        assert type(batch) is type(expected) and len(launches) == 2 * (backend == "triton")
+        torch.testing.assert_close(batch, expected, rtol=0, atol=0)
+
+
+def test_convert_and_transform(backend, launches):
+    data = {"image": R(4, 2, dtype=torch.uint8), "label": R(4, dtype=torch.int64)}
+    convert = {"image": Convert(torch.half, scale=0.5)}
+    (batch,) = DeviceDataLoader(data, 4, convert=convert, transform=lambda b: list(b.values()))
+    assert_same(batch, [R(4, 2).half() / 2, data["label"]])
+    assert len(launches) == (backend == "triton")
+
+
+def test_the_data_is_kept_once_and_batches_are_copies(backend):
+    data = R(4, dtype=torch.uint8)
+    loader = DeviceDataLoader(data, 4, convert=Convert())
+    next(iter(DeviceDataLoader(data, 4))).zero_()
+    data[0] = 9
+    assert rows(loader) == [[9, 1, 2, 3]]
+
+
+def test_drop_last(on_torch):
+    assert rows(DeviceDataLoader(R(5), 2)) == [[0, 1], [2, 3], [4]]
+    assert rows(DeviceDataLoader(R(5), 2, drop_last=True)) == [[0, 1], [2, 3]]
+    assert rows(DeviceDataLoader(R(5), 6, drop_last=True)) == []
+
+
+def test_order_depends_on_seed_and_epoch_alone(on_torch):
+    loader, other = (DeviceDataLoader(R(50), size, True, seed=1) for size in (50, 7))
+    iter(loader)
+    first, second = rows(loader), rows(loader)
+    assert first != second and sorted(first[0]) == list(range(50))
+    other.set_epoch(1)
+    assert sum(rows(other), []) == second[0] and other.epoch == 1
+    assert rows(DeviceDataLoader(R(50), 50, True, seed=2)) != first
+    assert rows(DeviceDataLoader(R(6), 6, True, seed=0)) == [[0, 0, 0, 0, 0, 0]]
+
+
+def test_every_order_is_equally_likely(on_torch):
+    loader = DeviceDataLoader(R(4), 4, True)
+    counts = Counter(tuple(rows(loader)[0]) for _ in range(1200))
+    assert_distributed(counts, dict.fromkeys(itertools.permutations(range(4)), 1 / 24))
+
+
+def test_ranks_share_the_rows_evenly(on_torch):
+    for n, world, size, drop in itertools.product(range(4, 19), (2, 3, 4), (1, 2, 3, 5), (False, True)):
+        options = {"drop_last": drop, "seed": 0, "world_size": world}
+        loaders = [DeviceDataLoader(R(n), size, True, rank=r, **options) for r in range(world)]
+        batches = [rows(loader) for loader in loaders]
+        count = n // (world * size) if drop else min(-(-n // (world * size)), n // world)
+        assert {len(each) for each in (*loaders, *batches)} == {count}
+        flat = sum(batches, [])
+        assert all(len(b) == size if drop else 1 <= len(b) <= max(size, 2) for b in flat)
+        seen = Counter(sum(flat, []))
+        assert set(seen.values()) <= {1} and (drop or len(seen) == n)
+
+
+@pytest.mark.parametrize("taken", range(4))
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_resume_at_the_next_batch_any_number_of_times(on_torch, taken, sets_epoch):
+    def make(seed):
+        return DeviceDataLoader(R(9), 3, True, seed=seed)
+
+    unbroken, loader = make(5), make(5)
+    expected = rows(unbroken) + rows(unbroken) + rows(unbroken)
+    seen = rows(loader)
+    loader.set_epoch(1)
+    seen += rows(loader, taken)
+    for _ in range(2):
+        state, loader = loader.state_dict(), make(None)
+        loader.load_state_dict(state)
+    for epoch in (1, 2):
+        if sets_epoch:
+            loader.set_epoch(epoch)
+        seen += rows(loader)
+    assert seen[:9] == expected and (len(seen) == 9 or (taken == 3 and not sets_epoch))
+
+
+def test_from_dataset(backend, capsys):
+    scratch = np.zeros(2, np.uint8)
+
+    class Reusing(torch.utils.data.Dataset):
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, i):
+            scratch[:] = i
+            return {"x": scratch, "y": (i, i / 2)}
+
+    (batch,) = DeviceDataLoader.from_dataset(Reusing(), 5, device=DEVICE)
+    assert_same(batch["x"], R(5, 1, dtype=torch.uint8).expand(5, 2))
+    assert_same(batch["y"], (R(5, dtype=torch.int64), R(5, dtype=torch.float64) / 2))
+    assert "5/5" in capsys.readouterr().err
+
+
+def test_from_dataset_in_several_chunks(on_torch):
+    data = torch.randn(5, 2**21)
+    (batch,) = DeviceDataLoader.from_dataset(Subset(data, range(5)), 5, progress=False)
+    assert batch.equal(data)
+
+
+def state_of(*arguments, **options):
+    return DeviceDataLoader(*arguments, **options).state_dict()
+
+
+@pytest.mark.parametrize(
+    "call, error, message",
+    [
+        (lambda: DeviceDataLoader({"x": R(3), "y": R(4)}), ValueError, r"data\['y'\] has 4 rows"),
+        (lambda: DeviceDataLoader((R(2), np.array(["a", "b"]))), TypeError, r"data\[1\] is an array of <U1"),
+        (lambda: DeviceDataLoader((R(2), R())), ValueError, r"data\[1\] is 0-dim"),
+        (lambda: DeviceDataLoader(()), ValueError, "empty"),
+        (lambda: DeviceDataLoader(R(2), 0), ValueError, "batch_size is 0"),
+        (lambda: DeviceDataLoader(Subset(R(2), [0])), TypeError, "from_dataset"),
+        (lambda: DeviceDataLoader(R(3), rank=0, world_size=4), ValueError, "too few for 4"),
+        (lambda: DeviceDataLoader(R(3), 1, True, rank=0, world_size=2), ValueError, "same seed"),
+        (lambda: DeviceDataLoader((R(2), R(2)), convert=Convert()), ValueError, "must mirror"),
+        (lambda: DeviceDataLoader({"x": R(2, 3)}, convert={"x": Convert(mean=(1, 2))}), ValueError, r"data\['x'\] has samples"),
+        (lambda: DeviceDataLoader.from_dataset([R(2), R(3)]), ValueError, r"dataset\[1\] is .*\(3,\)"),
+        (lambda: DeviceDataLoader.from_dataset([{"a": 1}, {"b": 1}]), ValueError, r"dataset\[1\]\['b'\]"),
+        (lambda: DeviceDataLoader.from_dataset(R(1).expand(10**9, 10**6)), torch.OutOfMemoryError, r"like dataset\[0\]"),
+        (lambda: DeviceDataLoader({"x": R(3)}).load_state_dict(state_of({"x": R(4)})), ValueError, r"data\['x'\] is .*\(4,\)"),
+        (lambda: DeviceDataLoader(R(3)).load_state_dict(state_of(R(3), 2)), ValueError, "batch_size is 2"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_data_too_large_for_the_device(monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    data = {"x": R(3)}
+    monkeypatch.setattr(torch.Tensor, "to", full, raising=False)
+    with pytest.raises(torch.OutOfMemoryError, match=r"data\['x'\]: it needs"):
+        DeviceDataLoader(data, device="cuda")

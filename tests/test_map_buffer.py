@@ -1,0 +1,149 @@
+import array
+import ctypes
+import gc
+import mmap
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from tests.test_input_tensor import OnlyDLPack
+from tritonops import _interop, map_buffer
+
+
+@pytest.mark.parametrize("wrap", [lambda a: a, memoryview, OnlyDLPack, torch.from_numpy])
+def test_shares_memory_and_layout(wrap):
+    owner = np.arange(24, dtype=np.int16).reshape(4, 6)
+    mapped = map_buffer(wrap(owner[1:, ::2]))
+    mapped[0, 1] = -1
+    assert mapped.stride() == (6, 2) and mapped.tolist() == owner[1:, ::2].tolist()
+    assert owner[1, 2] == -1
+
+
+def test_typed_buffers():
+    assert map_buffer(array.array("d", [1, 2])).dtype == torch.float64
+    assert map_buffer(ctypes.create_string_buffer(b"ab", 2)).tolist() == [97, 98]
+
+
+def test_pitched_frame_after_a_header():
+    raw = bytearray(3) + np.arange(12, dtype=np.int16).tobytes()
+    frame = map_buffer(memoryview(raw)[1:], (2, 3), torch.uint8, offset=2, strides=(8, 2))
+    assert frame.tolist() == [[0, 1, 2], [4, 5, 6]]
+    raw = bytearray(4) + np.arange(3, dtype=np.float32).tobytes()
+    assert map_buffer(memoryview(raw)[1:], dtype=torch.float32, offset=3).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("options", [{}, {"shape": 2, "dtype": torch.int32, "offset": 8}])
+def test_keeps_its_owner_alive_and_no_longer(options):
+    owner = np.arange(4)
+    alive, view = weakref.ref(owner), map_buffer(owner, **options)[1:]
+    del owner
+    gc.collect()
+    assert alive() is not None
+    del view
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_mapped_file_cannot_be_closed_under_it():
+    memory = mmap.mmap(-1, 16)
+    mapped = map_buffer(memory, (2, 2), torch.float32)
+    with pytest.raises(BufferError):
+        memory.close()
+    assert not mapped.any()
+
+
+def test_read_only_warns():
+    frozen = np.frombuffer(b"abcd", np.uint8)
+    for buffer in (b"abcd", frozen, OnlyDLPack(frozen)):
+        with pytest.warns(UserWarning, match="read-only"):
+            assert map_buffer(buffer).tolist() == [97, 98, 99, 100]
+
+
+@pytest.mark.parametrize(
+    "arguments, options, error, message",
+    [
+        ((None,), {}, ValueError, "None"),
+        ((bytearray(),), {}, ValueError, "empty"),
+        (("text",), {}, TypeError, "is a str"),
+        ((bytearray(8), (3,), torch.float32), {}, ValueError, "needs 12 bytes .* has 8"),
+        ((bytearray(8), (2, 2)), {"strides": (7, 1)}, ValueError, "too short"),
+        ((bytearray(8), (2,)), {"strides": (-1,)}, ValueError, "negative stride"),
+        ((bytearray(9), None, torch.float32), {}, ValueError, "shape is needed"),
+        ((bytearray(9), 2, torch.float32), {"offset": 1}, ValueError, "misaligned"),
+        ((bytearray(8),), {"offset": 8}, ValueError, "offset is 8"),
+        ((np.arange(4)[::-1],), {}, ValueError, "negative stride"),
+        ((OnlyDLPack(np.arange(4)[::-1]),), {}, ValueError, "negative stride"),
+        ((np.zeros(2, ">f4"),), {}, ValueError, "byte order"),
+        ((np.zeros(9, np.uint8)[1:].view(np.float32),), {}, ValueError, "misaligned"),
+        ((np.zeros((2, 2))[:, 0], 2), {}, ValueError, "not contiguous"),
+    ],
+)
+def test_refusals(arguments, options, error, message):
+    with pytest.raises(error, match=message):
+        map_buffer(*arguments, **options)
+
+
+class CudaArray:
+    """Host memory behind the CUDA array interface."""
+
+    def __init__(self, values, **changes):
+        self.values = values
+        self.__cuda_array_interface__ = values.__array_interface__ | {"version": 3} | changes
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stands in for torch's CUDA side, and records what is asked of its streams."""
+
+    def as_tensor(source):
+        interface = source.__cuda_array_interface__
+        memory = (ctypes.c_uint8 * interface["shape"][0]).from_address(interface["data"][0])
+        memory.source = source
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+    streams = mock.Mock()
+    streams.is_current_stream_capturing.return_value = False
+    monkeypatch.setattr(torch, "as_tensor", as_tensor)
+    for name in ("current_stream", "default_stream", "ExternalStream", "is_current_stream_capturing"):
+        monkeypatch.setattr(torch.cuda, name, getattr(streams, name))
+    return streams
+
+
+@pytest.mark.parametrize("stream, maker", [(0xBEE0, "ExternalStream"), (2, "ExternalStream"), (1, "default_stream")])
+def test_waits_for_the_named_stream(cuda, stream, maker):
+    values = np.arange(12, dtype=np.float32).reshape(3, 4)[:, 1:3]
+    assert map_buffer(CudaArray(values, stream=stream)).tolist() == values.tolist()
+    cuda.current_stream().wait_stream.assert_called_once_with(getattr(cuda, maker).return_value)
+    assert maker != "ExternalStream" or cuda.ExternalStream.call_args.args[0] == stream
+
+
+def test_cuda_interface_details(cuda):
+    map_buffer(CudaArray(np.arange(3), stream=None))
+    assert not cuda.current_stream.called
+    for bad in (CudaArray(np.arange(3)[::-1]), CudaArray(np.arange(3), data=(0, False))):
+        with pytest.raises(ValueError):
+            map_buffer(bad)
+
+
+def test_the_owner_waits_for_our_read_and_outlives_it(cuda, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(_interop, "_in_flight", type(_interop._in_flight)())
+    finished = cuda.current_stream().record_event().query
+
+    def read():
+        item = CudaArray(np.arange(3), stream=0xBEE0)
+        with _interop.reading([item], [_interop.readable(item, "item")]):
+            return weakref.ref(item)
+
+    finished.return_value = False
+    owner = read()
+    cuda.ExternalStream().wait_stream.assert_called_once_with(cuda.current_stream())
+    gc.collect()
+    assert owner() is not None
+    finished.return_value = True
+    read()
+    gc.collect()
+    assert owner() is None

@@ -1,0 +1,70 @@
+"""PyTorch's own samples and error inputs, through our operators."""
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+import tritonops
+from tests.support import DEVICE, assert_same
+
+
+def index_select(x, dim, index):
+    rows = x.movedim(dim, 0) if x.dim() else x[None]
+    (out,) = tritonops.gather_rows([rows], index if index.dim() else index[None])
+    return out.movedim(0, dim) if x.dim() else out[0]
+
+
+def clone(x, memory_format=torch.preserve_format):
+    return tritonops.strided_copy(x, memory_format=memory_format)
+
+
+def split_with_sizes(x, split_sizes, dim=0):
+    return tritonops.split(x, split_sizes, dim)
+
+
+# Ours, torch's, and the number of samples in the oldest supported torch.
+OPERATORS = {
+    "cat": (tritonops.cat, torch.cat, 0),
+    "stack": (tritonops.stack, torch.stack, 0),
+    "split_with_sizes": (split_with_sizes, torch.split_with_sizes, 0),
+    "argmax": (tritonops.argmax, torch.argmax, 0),
+    "argmin": (tritonops.argmin, torch.argmin, 0),
+    "amax": (tritonops.max_abs, lambda x, *args, **options: x.abs().amax(*args, **options), 0),
+    "index_select": (index_select, torch.index_select, 0),
+    "clone": (clone, torch.clone, 0),
+}
+
+
+def info(name):
+    return next(op for op in op_db if (op.name, op.variant_test_name) == (name, ""))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_samples(backend, name, dtype):
+    ours, theirs, least = OPERATORS[name]
+    samples = list(info(name).reference_inputs(DEVICE, dtype))
+    print("COUNT", name, len(samples))
+    assert len(samples) >= least
+    for sample in samples:
+        expected = theirs(sample.input, *sample.args, **sample.kwargs)
+        if name == "amax" and dtype == torch.int16:
+            expected = expected.long()
+        actual = ours(sample.input, *sample.args, **sample.kwargs)
+        assert_same(actual, expected, strides=name in ("cat", "stack", "clone"), any_nan=True)
+
+
+@pytest.mark.no_launch
+@pytest.mark.parametrize("name", [name for name in OPERATORS if info(name).error_inputs_func])
+def test_error_inputs(backend, name):
+    checked = 0
+    for case in info(name).error_inputs(DEVICE):
+        sample = case.sample_input
+        if "out" in sample.kwargs and name not in ("cat", "stack"):
+            print("COUNT excluded", name)
+            continue  # these operators have no `out`
+        with pytest.raises(case.error_type):
+            OPERATORS[name][0](sample.input, *sample.args, **sample.kwargs)
+        checked += 1
+    print("COUNT errors", name, checked)
+    assert checked

@@ -1,0 +1,46 @@
+"""One rank of `test_two_ranks`."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+
+from tritonops.data import DeviceDataLoader, ReplayBuffer
+from tritonops.nn import DataSequence
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sequence = DataSequence(1, 64, num_labels=3)
+        self.net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.BatchNorm1d(4))
+
+    def forward(self, x, labels):
+        embedded = self.net(self.sequence(x, labels).data.flatten(0, 1)).unflatten(0, (3, -1))
+        return torch.nn.functional.triplet_margin_loss(*embedded, margin=5)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())  # so only an agreed seed can share the rows out
+    data = (torch.arange(37.0)[:, None], torch.arange(37) % 3)
+    model, buffer, rows = Model(), ReplayBuffer(8), []
+    shared = torch.nn.parallel.DistributedDataParallel(model)
+    initial = model.net[0].weight.detach().clone()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, labels in DeviceDataLoader(data, 6, shuffle=True):
+        rows += x.flatten().tolist()
+        buffer.add(x[:1], [0], [0], x[:1], [0], [0])
+        optimizer.zero_grad()
+        shared(x, labels).backward()
+        optimizer.step()
+    result = {
+        "rows": rows,
+        "cached": [v for label in range(3) for v in model.sequence.cached(label).flatten().tolist()],
+        "replayed": buffer.sample(20).obs.flatten().tolist(),
+        "alone": len(DeviceDataLoader(data, world_size=1)),
+        "initial": initial,
+        "weight": model.net[0].weight.detach(),
+    }
+    torch.save(result, f"{sys.argv[1]}/{dist.get_rank()}.pt")
+    dist.destroy_process_group()
