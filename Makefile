@@ -26,7 +26,7 @@ lint: $(READY)
 	$(PYTHON) -m mypy
 
 audit: $(READY)
-	TRITON_INTERPRET=1 $(PYTHON) -m perf.audit $(ARGS)
+	TRITON_INTERPRET=1 KINETO_LOG_LEVEL=6 $(PYTHON) -m perf.audit $(ARGS)
 	TRITON_INTERPRET=0 $(PYTHON) -m perf.host
 
 bench: $(READY) $(READY:ready=rivals)

@@ -105,7 +105,12 @@ def main() -> None:
     hidden = (nn.Linear(4, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU())
     network = nn.Sequential(*hidden, nn.Linear(256, 2)).to(args.device)
     buffer = ReplayBuffer(
-        100_000, num_envs=ENVS, device=args.device, n_step=N_STEP, share_next_obs=True, seed=args.seed
+        100_000,
+        num_envs=ENVS,
+        device=args.device,
+        n_step=N_STEP,
+        share_next_obs=True,
+        seed=args.seed,
     )
     run = {
         "network": network,
@@ -128,7 +133,9 @@ def main() -> None:
     axes.set_title(f"DQN on CartPole-v1: the best checkpoint scores {final:.0f} afresh")
     args.picture.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.picture, dpi=110)
-    print(f"Best checkpoint: {final:.1f} over {FINAL_EPISODES} fresh episodes\nPicture: {args.picture}")
+    print(
+        f"Best checkpoint: {final:.1f} over {FINAL_EPISODES} fresh episodes\nPicture: {args.picture}"
+    )
 
 
 if __name__ == "__main__":

@@ -94,7 +94,9 @@ def train(run: dict[str, Any], device: torch.device, rank: int, args: argparse.N
     batches, generator = triplets(run["loader"], run["sequence"]), torch.Generator(device)
     last = min(args.stop_at or args.steps, args.steps)
     steps = range(run["step"], last)
-    progress = tqdm(steps, "Training", args.steps, initial=run["step"], disable=rank > 0, unit="step")
+    progress = tqdm(
+        steps, "Training", args.steps, initial=run["step"], disable=rank > 0, unit="step"
+    )
     for step in progress:
         generator.manual_seed(hash((args.seed, rank, step)))  # so a resumed run distorts alike
         rate = LEARNING_RATE * (1 + math.cos(math.pi * step / args.steps)) / 2

@@ -30,6 +30,7 @@ MOST_SCRATCH = 0.05  # of the bytes moved
 CPU = torch.device("cpu")
 # Torch calls that launch nothing.
 FREE = {"empty", "empty_strided", "as_strided", "view", "unflatten", "detach", "slice", "select"}
+FREE |= {"promote_types"}
 
 
 def forget_plans() -> None:
@@ -109,7 +110,11 @@ def examine(workload: Workload) -> tuple[dict[str, Any], list[Launch]]:
     # The launch that moves the data: the largest, or in a tie the last.
     main = max(reversed(range(len(programs))), key=programs.__getitem__, default=0)
     facts = {"launches": len(launches), "torch": left, "scratch": scratch, "main": main}
-    return facts | {"programs": max(programs, default=0), "traffic": traffic, "races": races}, launches
+    return facts | {
+        "programs": max(programs, default=0),
+        "traffic": traffic,
+        "races": races,
+    }, launches
 
 
 def _row(workload: Workload, facts: dict[str, Any], codes: dict[str, list[Code]]) -> dict[str, Any]:

@@ -46,7 +46,11 @@ def enter_setting(args: argparse.Namespace, stack: ExitStack) -> Setting:
         stack.enter_context(stand_in_for_cuda())
         return Setting(torch.device("cpu"), True, 0, 1)
     device = torch.device(args.device)
-    return Setting(device, True, 0.003, 9) if device.type == "cuda" else Setting(device, False, 0.02, 11)
+    return (
+        Setting(device, True, 0.003, 9)
+        if device.type == "cuda"
+        else Setting(device, False, 0.02, 11)
+    )
 
 
 def checked_cases(workload: Workload, n: int, setting: Setting) -> tuple[list[Case], int]:
@@ -121,16 +125,26 @@ def main() -> None:
     workloads = [w for w in WORKLOADS if re.search(args.filter, w.name)]
     times_files = re.search(args.filter, "files") is not None
     if not workloads and not times_files:
-        parser.error(f"no workload matches; there are {', '.join(w.name for w in WORKLOADS)}, files")
+        parser.error(
+            f"no workload matches; there are {', '.join(w.name for w in WORKLOADS)}, files"
+        )
 
     with ExitStack() as stack:
         setting = enter_setting(args, stack)
         if setting.device.type != "cuda" or not find_spec("cupy"):
             workloads = [workload for workload in workloads if "cupy" not in workload.name]
-        cases = [(w, size) for size in (["tiny"] if args.rehearse else ["large", "small"]) for w in workloads]
+        cases = [
+            (w, size)
+            for size in (["tiny"] if args.rehearse else ["large", "small"])
+            for w in workloads
+        ]
         # Compiling takes most of the time, so against a deadline everything else comes first.
         jobs = [(*case, False) for case in cases] if args.no_compile or setting.on_gpu else []
-        jobs += [] if args.no_compile else [(*case, True) for case in cases[: 1 if args.rehearse else None]]
+        jobs += (
+            []
+            if args.no_compile
+            else [(*case, True) for case in cases[: 1 if args.rehearse else None]]
+        )
         results: dict[str, Any] = {
             "backend": tritonops.describe_backend(setting.device),
             "rehearsal": args.rehearse,
@@ -143,7 +157,9 @@ def main() -> None:
         for workload, size, compiled in tqdm(jobs, "Benchmarks"):
             name = f"{workload.name}, {size}"
             if time.monotonic() > deadline:
-                results.setdefault("out_of_time", []).append(name + " with torch.compile" * compiled)
+                results.setdefault("out_of_time", []).append(
+                    name + " with torch.compile" * compiled
+                )
                 continue
             try:
                 results["rows"][name] = measure(workload, size, setting, compiled)
@@ -155,7 +171,9 @@ def main() -> None:
     (args.out / "bench.json").write_text(json.dumps(results, indent=1))
     print(report.write(results, args.out))
     if results["failures"]:
-        raise SystemExit("\n".join(f"{name}:\n{text}" for name, text in results["failures"].items()))
+        raise SystemExit(
+            "\n".join(f"{name}:\n{text}" for name, text in results["failures"].items())
+        )
 
 
 if __name__ == "__main__":

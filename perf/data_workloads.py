@@ -45,9 +45,10 @@ class HandWrittenSampler:
 
 
 def triplets(shape: tuple[int, ...], kinds: int, size: int, n: int, device: torch.device) -> Case:
-    """Each label comes twice or more, and the cache has room for the whole batch."""
+    """Each label of the batch comes twice or more. The tiniest batches spare the largest cache."""
+    kinds = min(kinds, 2000 * n)
     present = max(min(kinds, n // 2), 2)
-    size = max(size, -(-n // present)) if kinds < 1000 else max(size, 2)
+    size = max(size, -(-n // present)) if kinds < 1000 else size
     labels = torch.randperm(kinds, device=device)[torch.arange(n, device=device) % present]
     data = random_data(device, torch.uint8, n, *shape)
     data[:, 0, 0, 0] = labels % 251
@@ -62,11 +63,15 @@ def triplets(shape: tuple[int, ...], kinds: int, size: int, n: int, device: torc
         assert out.labels[:, 1].equal(labels) and (out.labels[:, 2] != labels).all()
 
     # Inserting reads and writes the batch; sampling reads it again, and two partners for each row.
-    return Case(lambda: layer(data, labels), lambda: rival()(data, labels), [data] * 5, verify=verify)
+    return Case(
+        lambda: layer(data, labels), lambda: rival()(data, labels), [data] * 5, verify=verify, compiles=device.type == "cuda" or kinds < 1000
+    )
 
 
 def _normalise(images: Tensor, mean: Tensor, std: Tensor, dtype: torch.dtype) -> Tensor:
-    return ((images / 255 - mean) / std).to(dtype, memory_format=torch.contiguous_format).contiguous()
+    return (
+        ((images / 255 - mean) / std).to(dtype, memory_format=torch.contiguous_format).contiguous()
+    )
 
 
 def _statistics(channels: int, device: torch.device) -> list[Tensor]:
@@ -110,7 +115,9 @@ def loader_batch(shape: tuple[int, ...], layout: str, n: int, device: torch.devi
     images = random_data(device, torch.uint8, 4 * n, *shape)
     labels = random_data(device, torch.int64, 4 * n)
     channels, index = shape[layout.index("C")], torch.randperm(4 * n, device=device)[:n]
-    convert = tritonops.Convert(scale=1 / 255, mean=MEAN[:channels], std=STD[:channels], layout=layout)
+    convert = tritonops.Convert(
+        scale=1 / 255, mean=MEAN[:channels], std=STD[:channels], layout=layout
+    )
     statistics = _statistics(channels, device)
 
     def plain() -> tuple[Tensor, Tensor]:
@@ -150,7 +157,14 @@ def _experience(game: str, capacity: int, device: torch.device) -> Iterator[tupl
     film.view(ENVS, 105, -1)[:, :, 0] = torch.arange(105, device=device)
     ones = torch.ones(ENVS, device=device)
     steps = [
-        (film[:, t : t + 4], ones.long() * t, ones, film[:, t + 1 : t + 5], ones * t == 100, ones < 0)
+        (
+            film[:, t : t + 4],
+            ones.long() * t,
+            ones,
+            film[:, t + 1 : t + 5],
+            ones * t == 100,
+            ones < 0,
+        )
         for t in range(101)
     ]
     return itertools.islice(itertools.cycle(steps), capacity // ENVS)
@@ -188,7 +202,9 @@ def _stable_baselines(game: str, capacity: int, count: int, device: torch.device
     from stable_baselines3.common.buffers import ReplayBuffer
 
     shape, dtype = ((4,), np.float32) if game == "cartpole" else ((4, 84, 84), np.uint8)
-    buffer = ReplayBuffer(capacity, spaces.Box(0, 255, shape, dtype), spaces.Discrete(101), device, ENVS)
+    buffer = ReplayBuffer(
+        capacity, spaces.Box(0, 255, shape, dtype), spaces.Discrete(101), device, ENVS
+    )
     for step in _experience(game, capacity, torch.device("cpu")):
         obs, action, reward, next_obs, done, _ = (value.numpy() for value in step)
         buffer.add(obs, next_obs, action, reward, done, [{}] * ENVS)
@@ -206,7 +222,10 @@ def _torchrl(columns: list[Tensor], count: int) -> Any:
 
 
 def replay_sample(game: str, count: int, capacity: int, device: torch.device) -> Case:
-    buffer, columns = _filled(game, capacity, device), cache(partial(_columns, game, capacity, device))
+    buffer, columns = (
+        _filled(game, capacity, device),
+        cache(partial(_columns, game, capacity, device)),
+    )
     others = {
         "Stable-Baselines3": partial(_stable_baselines, game, capacity, count, device),
         "TorchRL": lambda: _torchrl(columns(), count),
@@ -214,7 +233,9 @@ def replay_sample(game: str, count: int, capacity: int, device: torch.device) ->
     with tritonops.backend("torch"):
         batch = buffer.sample(count)  # as large as what a call reads
     regions = [batch.obs, batch.next_obs, batch.action, batch.reward]
-    return Case(partial(buffer.sample, count), _indexer(columns, count), regions, others, _verify_steps)
+    return Case(
+        partial(buffer.sample, count), _indexer(columns, count), regions, others, _verify_steps
+    )
 
 
 def replay_atari(n: int, device: torch.device) -> Case:

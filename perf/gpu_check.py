@@ -50,14 +50,21 @@ def main() -> None:
             log = args.out / f"{stage}-{i}.log"
             with log.open("w") as file:
                 options = {"env": environment, "stdout": file, "stderr": subprocess.STDOUT}
-                running.append((command, log, subprocess.Popen([sys.executable, "-m", *command], **options)))
+                running.append(
+                    (command, log, subprocess.Popen([sys.executable, "-m", *command], **options))
+                )
         for command, log, process in running:
             try:
-                outcome = "failed" if process.wait(max(deadline - time.monotonic(), 0)) else "passed"
+                outcome = (
+                    "failed" if process.wait(max(deadline - time.monotonic(), 0)) else "passed"
+                )
             except subprocess.TimeoutExpired:
                 process.kill()
                 outcome = "ran out of time"
-            print(f"{' '.join(command)}: {outcome} by {time.monotonic() - start:.0f} s; see {log}", flush=True)
+            print(
+                f"{' '.join(command)}: {outcome} by {time.monotonic() - start:.0f} s; see {log}",
+                flush=True,
+            )
             failed += [log.name] * (outcome != "passed")
     if failed:
         raise SystemExit(f"Not everything passed: {', '.join(failed)}")

@@ -39,7 +39,9 @@ def _chart(results: dict[str, Any], title: str, path: Path) -> None:
     figure = Figure(figsize=(9, 1.5 + 0.17 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for mode in ("eager", "graph"):
-        speeds = {name: _speed(row[mode]) for name, row in rows.items() if len(row.get(mode, ())) > 1}
+        speeds = {
+            name: _speed(row[mode]) for name, row in rows.items() if len(row.get(mode, ())) > 1
+        }
         if speeds:
             axes.plot(list(speeds.values()), list(speeds), "o", label=mode)
     axes.axvline(1, color="gray")
@@ -63,7 +65,9 @@ def write(results: dict[str, Any], folder: Path) -> str:
         if any(mode in row for row in results["rows"].values()):
             parts += [heading, _table(results, mode)]
     if "files" in results:
-        parts.append(markdown([row | {"seconds": f"{row['seconds']:.2f}"} for row in results["files"]]))
+        parts.append(
+            markdown([row | {"seconds": f"{row['seconds']:.2f}"} for row in results["files"]])
+        )
     if "out_of_time" in results:
         parts.append("Not reached in time: " + "; ".join(results["out_of_time"]))
     text = "\n\n".join(parts) + "\n"

@@ -15,11 +15,15 @@ Build = Callable[[int, torch.device], Case]
 CHANNELS_LAST = torch.channels_last
 
 
-def copy(dtype: torch.dtype, shape: tuple[int, ...], view: Callable[..., Tensor], **to: Any) -> Build:
+def copy(
+    dtype: torch.dtype, shape: tuple[int, ...], view: Callable[..., Tensor], /, **to: Any
+) -> Build:
     def build(n: int, device: torch.device) -> Case:
         x = view(random_data(device, dtype, n, *shape))
         options = {"memory_format": torch.contiguous_format} | to
-        return Case(lambda: tritonops.strided_copy(x, **to), lambda: x.to(copy=True, **options), [x])
+        return Case(
+            lambda: tritonops.strided_copy(x, **to), lambda: x.to(copy=True, **options), [x]
+        )
 
     return build
 
@@ -36,7 +40,9 @@ def kv_append(n: int, device: torch.device) -> Case:
     def verify(result: Tensor) -> None:
         torch.testing.assert_close(result, new, rtol=0, atol=0)
 
-    return Case(lambda: tritonops.strided_copy_(slot, new), lambda: slot.copy_(new), [new], verify=verify)
+    return Case(
+        lambda: tritonops.strided_copy_(slot, new), lambda: slot.copy_(new), [new], verify=verify
+    )
 
 
 def concat(parts: list[tuple[torch.dtype, tuple[int, ...]]]) -> Build:
@@ -83,7 +89,9 @@ def gather(dtype: torch.dtype, rows: int, shape: tuple[int, ...]) -> Build:
         index = torch.randperm(rows, device=device)[:n]
         regions = [(field, index), index]
         return Case(
-            lambda: tritonops.gather_rows([field], index), lambda: field.index_select(0, index), regions
+            lambda: tritonops.gather_rows([field], index),
+            lambda: field.index_select(0, index),
+            regions,
         )
 
     return build

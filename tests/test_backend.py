@@ -53,7 +53,9 @@ with tritonops.backend("auto"):
 """
 
 
-@pytest.mark.parametrize("triton, cause", [("present", "TRITON_INTERPRET=1"), ("absent", "not installed")])
+@pytest.mark.parametrize(
+    "triton, cause", [("present", "TRITON_INTERPRET=1"), ("absent", "not installed")]
+)
 def test_cpu_tensors_without_the_interpreter(triton, cause):
     printed = run_python("-c", SCRIPT, triton, TRITON_INTERPRET=None, TRITONOPS_BACKEND="triton")
     assert cause in printed and "plain torch on cpu 2" in printed

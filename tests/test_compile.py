@@ -31,12 +31,16 @@ class Everything(torch.nn.Module):
         tritonops.strided_copy_(scratch[1:], frozen[0])
         tritonops.scatter_rows_([scratch], index, [rows.detach()])
         tritonops.concat([scratch, frozen], out=both)
-        peaks = tritonops.max_abs(tritonops.stack([right, self.input(list(x.split([1, x.shape[0] - 1])))], 1), (1, 2))
+        peaks = tritonops.max_abs(
+            tritonops.stack([right, self.input(list(x.split([1, x.shape[0] - 1])))], 1), (1, 2)
+        )
         return rows, peaks, both, tritonops.batch_argmax(x), tritonops.argmin(x, 0)
 
 
 def inputs(rows):
-    return torch.randn(rows, 3, 2, 4, device=DEVICE), torch.randint(rows, (rows + 1,), device=DEVICE)
+    return torch.randn(rows, 3, 2, 4, device=DEVICE), torch.randint(
+        rows, (rows + 1,), device=DEVICE
+    )
 
 
 def test_one_inductor_graph_serves_every_size(backend):
@@ -65,10 +69,17 @@ def test_exported_programs_load_in_a_new_process(tmp_path):
     rows = torch.export.Dim.DYNAMIC
     programs = [
         (Everything(), inputs(5), inputs(7), [{0: rows}, {0: rows}]),
-        (Sampler(), (empty_state(), R(6, 3), R(6) % 2), (empty_state(), R(5, 3), R(5) % 2), [[None] * 4, {0: rows}, {0: rows}]),
+        (
+            Sampler(),
+            (empty_state(), R(6, 3), R(6) % 2),
+            (empty_state(), R(5, 3), R(5) % 2),
+            [[None] * 4, {0: rows}, {0: rows}],
+        ),
     ]
     for i, (model, example, other, shapes) in enumerate(programs):
-        torch.export.save(torch.export.export(model, example, dynamic_shapes=shapes), tmp_path / f"{i}.pt2")
+        torch.export.save(
+            torch.export.export(model, example, dynamic_shapes=shapes), tmp_path / f"{i}.pt2"
+        )
         torch.save(other, tmp_path / f"{i}.in")
     script = """
 import sys, torch, tritonops

@@ -45,7 +45,11 @@ def test_any_recipe_on_any_view(backend, data):
     def one_of(*values):
         return data.draw(st.sampled_from(values))
 
-    held, size, layout = one_of(3, 4, 1, 2, 9), one_of((3, 70), (8, 16), (2, 5)), one_of("HWC", "CHW")
+    held, size, layout = (
+        one_of(3, 4, 1, 2, 9),
+        one_of((3, 70), (8, 16), (2, 5)),
+        one_of("HWC", "CHW"),
+    )
     channels = data.draw(st.none() | st.lists(st.integers(0, held - 1), min_size=1, max_size=5))
     count = one_of(len(channels or range(held)), 1)
     convert = Convert(
@@ -67,14 +71,21 @@ def test_any_recipe_on_any_view(backend, data):
 @pytest.mark.parametrize("width, held", [(224, 4), (1100, 4), (67, 4), (224, 3)])
 def test_pitched_bottom_up_frames_take_one_launch(backend, launches, width, held, memory_format):
     frames = torch.randint(256, (2, 3, 1280, held), dtype=torch.uint8, device=DEVICE)[:, :, :width]
-    options = {"layout": "HWC", "channels": (2, 1, 0), "flip_rows": True, "memory_format": memory_format}
+    options = {
+        "layout": "HWC",
+        "channels": (2, 1, 0),
+        "flip_rows": True,
+        "memory_format": memory_format,
+    }
     assert_converts(frames, Convert(torch.half, scale=1 / 255, mean=MEAN, std=STD, **options))
     assert len(launches) == 2 * (backend == "triton")
 
 
 def test_video_and_vector_samples(backend):
     assert_converts(R(2, 2, 4, 5, 3), Convert(mean=MEAN, layout="HWC", flip_rows=True))
-    features, labels = gather_rows([R(2, 3), R(2)], tensor([1]), convert=[Convert(mean=(1, 2, 3)), Convert(scale=4)])
+    features, labels = gather_rows(
+        [R(2, 3), R(2)], tensor([1]), convert=[Convert(mean=(1, 2, 3)), Convert(scale=4)]
+    )
     assert features.tolist() == [[2, 2, 2]] and labels.tolist() == [4]
 
 

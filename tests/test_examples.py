@@ -55,7 +55,9 @@ def test_triplet_training_resumes_bit_for_bit_in_a_new_process(run_example, tmp_
     run_example("triplet_mnist", *common, tmp_path / "broken", "--stop-at", 11)
     halfway = tritonops.load(tmp_path / "broken")
     environment = {"TRITON_INTERPRET": None, "OMP_NUM_THREADS": "1"}
-    run_python("-m", "examples.triplet_mnist", *common, tmp_path / "broken", "--stop-at", 23, **environment)
+    run_python(
+        "-m", "examples.triplet_mnist", *common, tmp_path / "broken", "--stop-at", 23, **environment
+    )
     unbroken, resumed = (tritonops.load(tmp_path / name) for name in ("unbroken", "broken"))
     assert (halfway["step"], resumed["step"]) == (11, 23)
     for part in ("model", "sequence"):
@@ -63,7 +65,13 @@ def test_triplet_training_resumes_bit_for_bit_in_a_new_process(run_example, tmp_
 
 
 def test_triplet_example_under_torchrun(tmp_path):
-    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    launcher = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    )
     options = ("--device", "cpu", "--stop-at", 6, "--checkpoint", tmp_path / "run.st")
     run_python(*launcher, "-m", "examples.triplet_mnist", *options, TRITON_INTERPRET=None)
     first, second = (tritonops.load(tmp_path / f"run.rank{rank}.st") for rank in range(2))

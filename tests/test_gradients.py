@@ -11,7 +11,13 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 INDEX = tensor([2, 0, 2])
 BGR = Convert(
-    torch.float64, scale=2, mean=(1, 2, 3), std=(3, 4, 5), layout="HWC", channels=(1, 0, 1), flip_rows=True
+    torch.float64,
+    scale=2,
+    mean=(1, 2, 3),
+    std=(3, 4, 5),
+    layout="HWC",
+    channels=(1, 0, 1),
+    flip_rows=True,
 )
 
 
@@ -47,7 +53,9 @@ def test_gradcheck(name):
 
 @pytest.mark.parametrize("name", ["copy", "concat", "stack", "split", "gather"])
 def test_complex_gradcheck(name):
-    assert gradcheck(CALLS[name][0], sample(dtype=torch.complex128), fast_mode=True, nondet_tol=1e-12)
+    assert gradcheck(
+        CALLS[name][0], sample(dtype=torch.complex128), fast_mode=True, nondet_tol=1e-12
+    )
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -103,14 +111,26 @@ def test_gradient_of_concat_is_one_split(backend, launches):
 
 def test_gradients_keep_each_inputs_dtype():
     half, double = R(4).half().requires_grad_(), R(4).double().requires_grad_()
-    joined = concat([half, R(4, dtype=torch.int32), double, strided_copy(half, dtype=torch.float32)])
-    (joined.sum() + gather_rows([half], tensor([1] * 3000))[0].float().sum()).backward()
-    assert_same([half.grad, double.grad], [tensor([2, 3002, 2, 2], torch.half), R(4).double() * 0 + 1])
+    joined = concat(
+        [half, R(4, dtype=torch.int32), double, strided_copy(half, dtype=torch.float32)]
+    )
+    joined.sum().backward()
+    assert_same([half.grad, double.grad], [tensor([2] * 4, torch.half), R(4).double() * 0 + 1])
+
+
+def test_many_duplicates_sum_past_what_the_dtype_can_count():
+    x = R(2).half().requires_grad_()
+    gather_rows([x], tensor([1] * 3000))[0].sum().backward()
+    assert x.grad.tolist() == [0, 3000]
 
 
 def test_integer_outputs_have_no_gradient():
     x = R(3).requires_grad_()
-    outs = [tritonops.argmax(x), strided_copy(x, dtype=torch.int32), gather_rows([x, INDEX], INDEX)[1]]
+    outs = [
+        tritonops.argmax(x),
+        strided_copy(x, dtype=torch.int32),
+        gather_rows([x, INDEX], INDEX)[1],
+    ]
     assert not any(out.requires_grad for out in outs)
 
 

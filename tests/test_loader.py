@@ -73,7 +73,23 @@ def test_order_depends_on_seed_and_epoch_alone(on_torch):
     other.set_epoch(1)
     assert sum(rows(other), []) == second[0] and other.epoch == 1
     assert rows(DeviceDataLoader(R(50), 50, True, seed=2)) != first
-    assert rows(DeviceDataLoader(R(6), 6, True, seed=0)) == [[0, 0, 0, 0, 0, 0]]
+
+
+def test_the_order_is_that_of_splitmix64(on_torch):
+    """A saved position means the same rows only as long as this holds."""
+
+    def mix(z):
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            z %= 2**64
+            z = (z ^ z >> shift) * factor
+        return z
+
+    golden, seed, epoch = 0x9E3779B97F4A7C15, -7, 3
+    assert mix(golden) == 0xE220A8397B1DCDAF  # the generator's first output from a state of 0
+    key = mix(mix(seed + golden) + epoch)
+    loader = DeviceDataLoader(R(20), 20, True, seed=seed)
+    loader.set_epoch(epoch)
+    assert rows(loader) == [sorted(range(20), key=lambda i: mix(key + i * golden) ^ 2**63)]
 
 
 def test_every_order_is_equally_likely(on_torch):
@@ -83,7 +99,9 @@ def test_every_order_is_equally_likely(on_torch):
 
 
 def test_ranks_share_the_rows_evenly(on_torch):
-    for n, world, size, drop in itertools.product(range(4, 19), (2, 3, 4), (1, 2, 3, 5), (False, True)):
+    for n, world, size, drop in itertools.product(
+        range(4, 19), (2, 3, 4), (1, 2, 3, 5), (False, True)
+    ):
         options = {"drop_last": drop, "seed": 0, "world_size": world}
         loaders = [DeviceDataLoader(R(n), size, True, rank=r, **options) for r in range(world)]
         batches = [rows(loader) for loader in loaders]
@@ -147,7 +165,11 @@ def state_of(*arguments, **options):
     "call, error, message",
     [
         (lambda: DeviceDataLoader({"x": R(3), "y": R(4)}), ValueError, r"data\['y'\] has 4 rows"),
-        (lambda: DeviceDataLoader((R(2), np.array(["a", "b"]))), TypeError, r"data\[1\] is an array of <U1"),
+        (
+            lambda: DeviceDataLoader((R(2), np.array(["a", "b"]))),
+            TypeError,
+            r"data\[1\] is an array of <U1",
+        ),
         (lambda: DeviceDataLoader((R(2), R())), ValueError, r"data\[1\] is 0-dim"),
         (lambda: DeviceDataLoader(()), ValueError, "empty"),
         (lambda: DeviceDataLoader(R(2), 0), ValueError, "batch_size is 0"),
@@ -155,12 +177,36 @@ def state_of(*arguments, **options):
         (lambda: DeviceDataLoader(R(3), rank=0, world_size=4), ValueError, "too few for 4"),
         (lambda: DeviceDataLoader(R(3), 1, True, rank=0, world_size=2), ValueError, "same seed"),
         (lambda: DeviceDataLoader((R(2), R(2)), convert=Convert()), ValueError, "must mirror"),
-        (lambda: DeviceDataLoader({"x": R(2, 3)}, convert={"x": Convert(mean=(1, 2))}), ValueError, r"data\['x'\] has samples"),
-        (lambda: DeviceDataLoader.from_dataset([R(2), R(3)]), ValueError, r"dataset\[1\] is .*\(3,\)"),
-        (lambda: DeviceDataLoader.from_dataset([{"a": 1}, {"b": 1}]), ValueError, r"dataset\[1\]\['b'\]"),
-        (lambda: DeviceDataLoader.from_dataset(R(1).expand(10**9, 10**6)), torch.OutOfMemoryError, r"like dataset\[0\]"),
-        (lambda: DeviceDataLoader({"x": R(3)}).load_state_dict(state_of({"x": R(4)})), ValueError, r"data\['x'\] is .*\(4,\)"),
-        (lambda: DeviceDataLoader(R(3)).load_state_dict(state_of(R(3), 2)), ValueError, "batch_size is 2"),
+        (
+            lambda: DeviceDataLoader({"x": R(2, 3)}, convert={"x": Convert(mean=(1, 2))}),
+            ValueError,
+            r"data\['x'\] has samples",
+        ),
+        (
+            lambda: DeviceDataLoader.from_dataset([R(2), R(3)]),
+            ValueError,
+            r"dataset\[1\] is .*\(3,\)",
+        ),
+        (
+            lambda: DeviceDataLoader.from_dataset([{"a": 1}, {"b": 1}]),
+            ValueError,
+            r"dataset\[1\]\['b'\]",
+        ),
+        (
+            lambda: DeviceDataLoader.from_dataset(R(1).expand(10**9, 10**6)),
+            torch.OutOfMemoryError,
+            r"like dataset\[0\]",
+        ),
+        (
+            lambda: DeviceDataLoader({"x": R(3)}).load_state_dict(state_of({"x": R(4)})),
+            ValueError,
+            r"data\['x'\] is .*\(4,\)",
+        ),
+        (
+            lambda: DeviceDataLoader(R(3)).load_state_dict(state_of(R(3), 2)),
+            ValueError,
+            "batch_size is 2",
+        ),
     ],
 )
 def test_bad_input(call, error, message):

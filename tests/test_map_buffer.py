@@ -107,12 +107,19 @@ def cuda(monkeypatch):
     streams = mock.Mock()
     streams.is_current_stream_capturing.return_value = False
     monkeypatch.setattr(torch, "as_tensor", as_tensor)
-    for name in ("current_stream", "default_stream", "ExternalStream", "is_current_stream_capturing"):
+    for name in (
+        "current_stream",
+        "default_stream",
+        "ExternalStream",
+        "is_current_stream_capturing",
+    ):
         monkeypatch.setattr(torch.cuda, name, getattr(streams, name))
     return streams
 
 
-@pytest.mark.parametrize("stream, maker", [(0xBEE0, "ExternalStream"), (2, "ExternalStream"), (1, "default_stream")])
+@pytest.mark.parametrize(
+    "stream, maker", [(0xBEE0, "ExternalStream"), (2, "ExternalStream"), (1, "default_stream")]
+)
 def test_waits_for_the_named_stream(cuda, stream, maker):
     values = np.arange(12, dtype=np.float32).reshape(3, 4)[:, 1:3]
     assert map_buffer(CudaArray(values, stream=stream)).tolist() == values.tolist()

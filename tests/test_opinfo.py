@@ -22,17 +22,19 @@ def split_with_sizes(x, split_sizes, dim=0):
     return tritonops.split(x, split_sizes, dim)
 
 
-# Ours, torch's, and the number of samples in the oldest supported torch.
+# Ours, torch's, and the number of samples that torch 2.11 has.
 OPERATORS = {
-    "cat": (tritonops.cat, torch.cat, 0),
-    "stack": (tritonops.stack, torch.stack, 0),
-    "split_with_sizes": (split_with_sizes, torch.split_with_sizes, 0),
-    "argmax": (tritonops.argmax, torch.argmax, 0),
-    "argmin": (tritonops.argmin, torch.argmin, 0),
-    "amax": (tritonops.max_abs, lambda x, *args, **options: x.abs().amax(*args, **options), 0),
-    "index_select": (index_select, torch.index_select, 0),
-    "clone": (clone, torch.clone, 0),
+    "cat": (tritonops.cat, torch.cat, 12),
+    "stack": (tritonops.stack, torch.stack, 9),
+    "split_with_sizes": (split_with_sizes, torch.split_with_sizes, 4),
+    "argmax": (tritonops.argmax, torch.argmax, 13),
+    "argmin": (tritonops.argmin, torch.argmin, 13),
+    "amax": (tritonops.max_abs, lambda x, *args, **options: x.abs().amax(*args, **options), 20),
+    "index_select": (index_select, torch.index_select, 3),
+    "clone": (clone, torch.clone, 66),
 }
+# The only error input of index_select is about `out`.
+ERROR_INPUTS = {"cat": 13, "amax": 6}
 
 
 def info(name):
@@ -43,8 +45,7 @@ def info(name):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_samples(backend, name, dtype):
     ours, theirs, least = OPERATORS[name]
-    samples = list(info(name).reference_inputs(DEVICE, dtype))
-    print("COUNT", name, len(samples))
+    samples = list(info(name).reference_inputs(str(DEVICE), dtype))
     assert len(samples) >= least
     for sample in samples:
         expected = theirs(sample.input, *sample.args, **sample.kwargs)
@@ -55,16 +56,14 @@ def test_samples(backend, name, dtype):
 
 
 @pytest.mark.no_launch
-@pytest.mark.parametrize("name", [name for name in OPERATORS if info(name).error_inputs_func])
+@pytest.mark.parametrize("name", ERROR_INPUTS)
 def test_error_inputs(backend, name):
     checked = 0
-    for case in info(name).error_inputs(DEVICE):
+    for case in info(name).error_inputs(str(DEVICE)):
         sample = case.sample_input
         if "out" in sample.kwargs and name not in ("cat", "stack"):
-            print("COUNT excluded", name)
             continue  # these operators have no `out`
         with pytest.raises(case.error_type):
             OPERATORS[name][0](sample.input, *sample.args, **sample.kwargs)
         checked += 1
-    print("COUNT errors", name, checked)
-    assert checked
+    assert checked >= ERROR_INPUTS[name]

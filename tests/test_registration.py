@@ -33,9 +33,14 @@ def test_no_device_value_is_read_on_the_host(name, monkeypatch):
     op, args = first_call(name)
     addresses, launched = {}, []
     monkeypatch.setattr(_launch.Launch, "__call__", lambda self, *_: launched.append(self.device))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: mock.Mock(multi_processor_count=132))
     monkeypatch.setattr(
-        torch.Tensor, "data_ptr", lambda t: addresses.setdefault(id(t), (len(addresses) << 32, t))[0], False
+        torch.cuda, "get_device_properties", lambda _: mock.Mock(multi_processor_count=132)
+    )
+    monkeypatch.setattr(
+        torch.Tensor,
+        "data_ptr",
+        lambda t: addresses.setdefault(id(t), (len(addresses) << 32, t))[0],
+        False,
     )
     with FakeTensorMode(), torch.no_grad():
         fakes = tree_map_only(

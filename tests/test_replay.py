@@ -211,7 +211,7 @@ def test_priorities_do_not_drift_over_a_million_updates():
 
 def test_last_of_equal_keys_wins_across_blocks(backend):
     buffer, _ = filled(2, envs=1, skipping=0, priority_alpha=1)
-    buffer.update_priorities(tensor([1, 2] * 150), tensor([9.0] * 298 + [1, 3]))
+    buffer.update_priorities(tensor([1, 2] * 300), tensor([9.0] * 598 + [1, 3]))
     batch = buffer.sample(40, beta=tensor(1.0))
     torch.testing.assert_close(batch.weight, torch.where(batch.key == 1, 1, 1 / 3))
 

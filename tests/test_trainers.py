@@ -25,7 +25,9 @@ def test_lightning_resumes_with_the_same_batches(tmp_path, stop):
             return torch.optim.SGD(self.parameters(), 0.1)
 
     def fit(seed, checkpoint=None):
-        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=2)
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(
+            tmp_path, "{step}", save_top_k=-1, every_n_train_steps=2
+        )
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         model, loader = Model(), DeviceDataLoader({"x": R(12)}, 3, True, seed=seed)
         trainer = lightning.Trainer(max_epochs=3, devices=1, callbacks=saver, **quiet)
@@ -39,7 +41,13 @@ def test_lightning_resumes_with_the_same_batches(tmp_path, stop):
 
 
 def test_two_ranks(tmp_path):
-    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    launcher = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    )
     run_python(*launcher, "-m", "tests.two_ranks", tmp_path, TRITON_INTERPRET=None)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert sorted(first["rows"] + second["rows"]) == list(range(37))

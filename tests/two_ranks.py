@@ -36,7 +36,9 @@ if __name__ == "__main__":
         optimizer.step()
     result = {
         "rows": rows,
-        "cached": [v for label in range(3) for v in model.sequence.cached(label).flatten().tolist()],
+        "cached": [
+            v for label in range(3) for v in model.sequence.cached(label).flatten().tolist()
+        ],
         "replayed": buffer.sample(20).obs.flatten().tolist(),
         "alone": len(DeviceDataLoader(data, world_size=1)),
         "initial": initial,

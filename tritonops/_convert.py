@@ -16,8 +16,9 @@ MAX_CHANNELS = 256  # per-channel values are compiled into the kernel
 
 
 def _floats(name: str, value: Any) -> tuple[float, ...]:
-    try:
-        values = torch.as_tensor(value, dtype=torch.float64).flatten().tolist()
+    try:  # in plain Python, since a Convert is also made while torch is tracing
+        plain = value.flatten().tolist() if hasattr(value, "flatten") else value
+        values = [float(each) for each in (plain if isinstance(plain, Sequence) else [plain])]
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} is {value!r}; give a number, or one for each channel") from error
     if not 0 < len(values) <= MAX_CHANNELS:

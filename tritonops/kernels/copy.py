@@ -214,7 +214,7 @@ def _load_packed(
 ) -> tl.tensor:
     """Read interleaved pixels as one dense run, and deal them out to (channel, pixel)."""
     across = tl.arange(0, KIND.width)[None, :]
-    if KIND.src.pack == 4 and KIND.src.element.size == 1 and KIND.src.factor >= 4:
+    if KIND.src.words:
         inside = first + across < multiple(pixels, KIND.src.factor // 4)
         words = tl.load(line.to(tl.pointer_type(tl.int32)) + first + across, inside & wanted)
         value = (words >> (channel * 8).to(tl.int32)).to(line.dtype.element_ty)

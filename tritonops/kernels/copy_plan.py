@@ -5,9 +5,8 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from tritonops._launch import ADDRESS, Launch, hardware, leaves
-from tritonops.kernels import copy_tiles
 from tritonops.kernels.copy import copy_kernel
-from tritonops.kernels.copy_tiles import DST, SRC, Move, Table, Tiling, tile
+from tritonops.kernels.copy_tiles import DST, SRC, Move, Table, Tiling, share_warps, tile
 from tritonops.kernels.indexing import Divisor, divisors
 
 # Tuple arguments are padded to one of these lengths, since each length is a compilation.
@@ -112,6 +111,7 @@ class CopyPlan:
         def padded(items: list[Any]) -> tuple[Any, ...]:
             return tuple(items + items[-1:] * (length - len(items)) if len(items) > 1 else items)
 
+        tilings, warps = share_warps(tilings)
         kinds = sorted({tiling.kind for tiling in tilings}, key=repr)
         rank = max(kind.rank for kind in kinds)
         pieces = padded([_piece(tiling, kinds.index(tiling.kind), rank) for tiling in tilings])
@@ -122,7 +122,7 @@ class CopyPlan:
             copy_kernel,
             moves[0].dst.device,
             starts[-1] * repeat.pieces,
-            warps=copy_tiles.WARPS,
+            warps=warps,
             wide=any(tiling.wide for tiling in tilings) or max(repeat) >= 2**31,
             asserts=rows is not None and rows.strict,
             dsts=(ADDRESS,) * len(picks[0]),

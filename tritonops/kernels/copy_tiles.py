@@ -25,6 +25,8 @@ THIN_EDGE = 16
 LEAST_TILED_AREA = 256
 MAX_PACK = 4  # the most interleaved channels that are moved as dense runs
 PACKED_PIXELS = 1024
+# A short line of pixels gets this share of a tile, and so of the warps.
+SHORT_LINE_SHARE = 4
 
 DST, SRC = 0, 1
 
@@ -87,6 +89,11 @@ class Side:
     factor: int  # divides the address and all other strides, in elements
     pack: int = 0  # if set, the last two dims are that many interleaved channels, and pixels
 
+    @property
+    def words(self) -> bool:
+        """Whether a packed pixel is one aligned 32-bit word."""
+        return self.pack == 4 and self.element.size == 1 and self.factor >= 4
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -119,13 +126,18 @@ class Tiling(NamedTuple):
     """A move, ready to launch."""
 
     kind: Kind
-    tiles: int
     sizes: list[int]  # of the walk: the last dim counts vectors, or the last two count tiles
     height: int  # the sizes of the last two dims if tiled; else all whole vectors,
     width: int  # and the size of the last dim
     dims: list[Dim]
     offsets: tuple[int, int]  # in bytes, of dst and src
     wide: bool
+
+    @property
+    def tiles(self) -> int:
+        if self.kind.tiled:
+            return prod(self.sizes)
+        return ceil_div(self.height + (self.width % self.kind.width > 0), self.kind.height)
 
 
 class _Block(NamedTuple):
@@ -172,15 +184,32 @@ def tile(
     if kind.tiled:
         height, width = sizes[-2:]
         sizes[-2:] = ceil_div(height, kind.height), ceil_div(width, kind.width)
-        tiles = prod(sizes)
     else:
         width = sizes[-1]
         sizes[-1] //= kind.width
         height = prod(sizes)
-        tiles = ceil_div(height + (width % kind.width > 0), kind.height)
     wide = _needs_64_bits(move, src, dims, block.elements)
     offsets = (move.dst.offset, src.offset)
-    return Tiling(_with_roles(kind, dims, move), tiles, sizes, height, width, dims, offsets, wide)
+    return Tiling(_with_roles(kind, dims, move), sizes, height, width, dims, offsets, wide)
+
+
+def share_warps(tilings: list[Tiling]) -> tuple[list[Tiling], int]:
+    """The warps for a launch of these moves, and the tilings that suit them.
+
+    Short lines of pixels take fewer, so that each thread still has whole vectors in flight. Only
+    words do: within one warp, the `tl.gather` of other pixels becomes hundreds of shuffles.
+    """
+    rectangles = [tiling.kind for tiling in tilings if tiling.kind.tiled]
+    short = [k.src.words and not k.dst.pack and k.width < PACKED_PIXELS for k in rectangles]
+    if not (short and all(short)):
+        return tilings, WARPS
+
+    def smaller(flat: Tiling) -> Tiling:
+        kind = replace(flat.kind, height=flat.kind.height // SHORT_LINE_SHARE)
+        return flat._replace(kind=kind)
+
+    smaller_tilings = [tiling if tiling.kind.tiled else smaller(tiling) for tiling in tilings]
+    return smaller_tilings, max(WARPS // SHORT_LINE_SHARE, 1)
 
 
 def _walk(move: Move) -> tuple[list[Dim], Layout]:
@@ -296,7 +325,7 @@ def _pixels(block: _Block, thin: Dim, long: Dim, packs: list[int]) -> tuple[Kind
             sides.append(Side(block.elements[side], -1, factor, pack))
         else:
             sides.append(_side(block, side, dims, len(dims) - 1, gcd(long.size, VECTOR_BYTES)))
-    width = PACKED_PIXELS if long.size > PACKED_PIXELS // 2 else PACKED_PIXELS // 4
+    width = PACKED_PIXELS if long.size > PACKED_PIXELS // 2 else PACKED_PIXELS // SHORT_LINE_SHARE
     width_factor = max(1 if side.pack else side.factor for side in sides)
     height = power_of_two(thin.size)
     return Kind(sides[DST], sides[SRC], len(dims), True, height, width, 1, width_factor), dims

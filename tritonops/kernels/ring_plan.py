@@ -18,7 +18,6 @@ from tritonops.kernels.ring_write import append_kernel, update_kernel
 LONE_WARPS = 16
 LONE_BLOCK = 32 * LONE_WARPS
 FEW_ENVS = 32
-UPDATE_BLOCK = 128  # keys compared in all pairs
 DRAW_BLOCK = 32  # small, so that a batch spreads its chains of dependent loads over many programs
 WINDOW_COLUMNS = 16
 
@@ -111,7 +110,7 @@ def plan_update(ring: Ring[Layout], keys: Layout, priorities: Layout, alpha: flo
         priority_stride=priorities.strides[0],
         alpha=alpha,
         PRIORITY=element,
-        BLOCK=UPDATE_BLOCK,
+        BLOCK=LONE_BLOCK,
     )
 
 

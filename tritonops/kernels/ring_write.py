@@ -150,11 +150,15 @@ def update_kernel(
         leaf = tl.exp(alpha * tl.log(tl.where(priority > least, priority, least)))
         highest = tl.maximum(highest, tl.max(tl.where(good, leaf, 0), 0))
 
-        narrow = row.to(tl.int32)
-        last = tl.max(tl.where(narrow[:, None] == narrow[None, :], lane[None, :], 0), 1)
-        tl.store(tree + row, leaf, good & (last == lane))
+        # Equal keys vote in the leaf itself, with integers above the bits of any finite value.
+        ballot, vote = tree.to(tl.pointer_type(tl.int64)) + row, lane.to(tl.int64) + 2047 * 2**52
+        tl.atomic_max(ballot, vote, good, scope="cta")
+        tl.debug_barrier()
+        wins = good & (tl.atomic_max(ballot, vote, good, scope="cta") == vote)
+        tl.debug_barrier()
+        tl.store(tree + row, leaf, wins)
         tl.store(touched + place, row, listed)
         tl.debug_barrier()
         done += BLOCK
     tl.store(tree + ring.levels[len(ring.levels) - 1], highest)
-    refresh(tree, ring.levels, touched, count, BLOCK)
+    refresh(tree, ring.levels, touched, count, BLOCK // 2)

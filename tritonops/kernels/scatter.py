@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tritonops._dtypes import ELEMENTS
 from tritonops._launch import Launch, pointer
-from tritonops._layout import Layout
+from tritonops._layout import Layout, allocate, dense
 from tritonops.kernels.copy_plan import Addresses, CopyPlan
 from tritonops.kernels.copy_tiles import Move, Rows
 from tritonops.kernels.indexing import ceil_div
@@ -51,7 +51,8 @@ class ScatterPlan:
         positions = index.shape[0]
         lookup = Rows("unique" if unique else "scan" if positions <= SHORT_INDEX else "vote", index)
         self._copy = CopyPlan([Move(*pair, lookup) for pair in zip(fields, rows)], ["index"])
-        self._length = max(field.shape[0] for field in fields)
+        length = max(field.shape[0] for field in fields)
+        self._winners = dense((length,), torch.int64, index.device)
         self._votes = [
             Launch(
                 vote_kernel,
@@ -62,7 +63,7 @@ class ScatterPlan:
                 index=pointer(ELEMENTS[index.dtype].stored),
                 positions=positions,
                 stride=index.strides[0],
-                rows=self._length,
+                rows=length,
                 CLEAR=clear,
                 BLOCK=VOTE_BLOCK,
             )
@@ -72,7 +73,7 @@ class ScatterPlan:
     def __call__(self, fields: Addresses, index: torch.Tensor, rows: Addresses) -> None:
         if not self._votes:
             return self._copy(fields, rows, (index.data_ptr(),))
-        winners = index.new_empty(self._length, dtype=torch.int64)
+        winners = allocate(self._winners)
         for vote in self._votes:
             vote(winners.data_ptr(), index.data_ptr())
         self._copy(fields, rows, (index.data_ptr(),), winners.data_ptr())

@@ -146,12 +146,16 @@ def sample_kernel(
     size = multiple(item.size, JOB.vector)
     column = stretch.to(tl.int64) * JOB.columns + tl.arange(0, JOB.columns)[None, :]
     inside = listed[:, None] & (column < size)
-    anchor = data + row * multiple(item.row_stride, JOB.vector)
+    anchor = data + row * item.row_stride
+    # The low bit marks an address in the cache. Handing addresses over by a gather keeps the draws
+    # with one thread each: otherwise the compiler repeats them in every thread that copies.
+    start = tl.where(drawn, (cache + entry * size).to(tl.int64) * 2 + 1, anchor.to(tl.int64) * 2)
+    if JOB.items > 1:
+        start = tl.gather(start, tl.arange(0, JOB.items), 0)
+    source = tl.multiple_of((start >> 1).to(cache.dtype), JOB.alignment)[:, None]
     if JOB.dense:
-        start = tl.where(drawn[:, None], cache + (entry * size)[:, None], anchor[:, None])
-        value = tl.load(tl.multiple_of(start, (JOB.alignment, JOB.alignment)) + column, inside)
+        value = tl.load(source + column, inside)
     else:
         offset = dot(unravel(column, item.inner, len(item.strides)), item.strides)
-        cached = cache + (entry * size)[:, None] + column
-        value = tl.load(tl.where(drawn[:, None], cached, anchor[:, None] + offset), inside)
+        value = tl.load(source + tl.where((start & 1 != 0)[:, None], column, offset), inside)
     tl.store(out + (place * size)[:, None] + column, value, inside)

@@ -47,7 +47,7 @@ def define(
     vmap: Function | None = None,
     draws: bool = False,
 ) -> Function:
-    """Register an operator and return it. Every function gets all arguments, by position."""
+    """Register an operator and return its caller. Every function gets all arguments, by position."""
     tags = [torch.Tag.pt2_compliant_tag] + [torch.Tag.nondeterministic_seeded] * draws
     name = _library.define(schema, tags=tags)
     op = getattr(torch.ops.tritonops, name).default
@@ -77,7 +77,16 @@ def define(
     if written:  # torch's own handling of lazy views needs an op that returns what it wrote
         for lazy in ("Conjugate", "Negative"):
             _library.impl(name, _resolving(op, written), lazy)
-    return op
+
+    def call(*args: Any) -> Any:
+        try:
+            return op(*args)
+        except RuntimeError as error:
+            if "Expected a value of type" in str(error):  # the schema's word for a wrong type
+                raise TypeError(str(error).partition("\n")[0]) from None
+            raise
+
+    return call
 
 
 def _tensors(args: Sequence[Any]) -> Iterator[torch.Tensor]:
@@ -201,7 +210,7 @@ def _node_type(op: Any, gradient: Gradient) -> Any:
         with (
             torch.set_grad_enabled(call.modes[0]),  # outer levels of torch.func still record
             forward_ad._set_fwd_grad_enabled(call.modes[1]),
-            torch._C._AutoDispatchBelowAutograd(),
+            torch._C._AutoDispatchBelowADInplaceOrView(),  # a fresh result is no one's view
         ):
             result = call.proceed(first, *call.rest)
         values = [first if gradient.keeps_values else _each(outline_of, first), *call.rest]

@@ -32,6 +32,8 @@ def result(op: str, x: Layout, dim: Any, keepdim: bool) -> tuple[Layout, tuple[i
     """The output's layout, and the dims to reduce."""
     if element(x.dtype, "the dtype of x").family == "complex":
         raise RuntimeError(f"x is {x.dtype}; {op} does not support complex input")
+    if len(x.shape) > 64:
+        raise RuntimeError(f"x has {len(x.shape)} dims; as in torch, up to 64 dims are supported")
     dims = reduced_dims(dim, len(x.shape))
     for d in dims:
         if x.shape[d] == 0:

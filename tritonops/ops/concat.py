@@ -34,8 +34,7 @@ def concat(
     out: Tensor | None = None,
 ) -> Tensor:
     """As `torch.cat`. `dtype` casts each input directly, in place of promotion. Differentiable."""
-    if len(tensors) == 0:
-        raise ValueError("tensors is empty; concat expected a non-empty list of Tensors")
+    _check_sequence(tensors, ValueError)
     if out is not None:
         return _join_out(out, tensors, dim, dtype, False)
     return _concat(tensors, dim) if dtype is None else _concat(tensors, dim, dtype)
@@ -49,11 +48,20 @@ def stack(
     out: Tensor | None = None,
 ) -> Tensor:
     """As `torch.stack`, with `dtype` as in `concat`. Differentiable."""
-    if len(tensors) == 0:
-        raise RuntimeError("tensors is empty; stack expects a non-empty TensorList")
+    _check_sequence(tensors, RuntimeError)
     if out is not None:
         return _join_out(out, tensors, dim, dtype, True)
     return _stack(tensors, dim) if dtype is None else _stack(tensors, dim, dtype)
+
+
+def _check_sequence(tensors: Any, empty_error: type[Exception]) -> None:
+    if not isinstance(tensors, (list, tuple)):
+        raise TypeError(f"tensors is a {type(tensors).__name__}; give a list or tuple of tensors")
+    if not tensors:
+        raise empty_error("tensors is empty; expected a non-empty list of tensors")
+    for tensor in tensors:
+        if tensor is None:  # a schema lets None pass for a tensor
+            raise TypeError("tensors holds None; give a list or tuple of tensors")
 
 
 def _is_skipped(layout: Layout) -> bool:
@@ -177,7 +185,7 @@ def _fake(stacked: bool, tensors: list[Tensor], dim: int, dtype: Any) -> Tensor:
 
 
 def _backward(stacked: bool, grad: Tensor, inputs: list[Wanted], dim: int, _: Any) -> list[Any]:
-    """One split. As a `torch.ops` call, since its own gradient is a concat."""
+    """One split, through `torch.ops` because split's module imports this one."""
     dim %= grad.dim()
     lengths = [length for _, length in _parts(tuple(x.layout for x in inputs), dim, stacked)]
     pieces = torch.ops.tritonops.split.default(grad, lengths, dim)

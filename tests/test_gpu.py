@@ -1,0 +1,203 @@
+"""CUDA graphs, streams, waits and very large tensors.
+
+Without a GPU most of these rehearse: the kernels run in the interpreter, small, with stand-ins for
+`torch.cuda`. That shows that a replay needs nothing from the host, and nothing about a real GPU.
+"""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import tritonops
+from perf.rehearsal import stand_in_for_cuda
+from tests.calls import use_everything
+from tests.support import DEVICE, R, assert_same, run_python, tensor
+from tritonops import Convert
+from tritonops.data import DeviceDataLoader, ReplayBuffer
+from tritonops.nn import DataSequence, InputTensor
+
+ON_GPU = DEVICE.type == "cuda"
+
+
+@pytest.fixture(autouse=True)
+def cuda():
+    with tritonops.backend("triton") if ON_GPU else stand_in_for_cuda():
+        yield
+
+
+def captured(step):
+    """A graph of `step`, after the one eager call that it needs, and the graph's outputs."""
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = step()
+    return graph, outputs
+
+
+def stateless(x, index, scratch):
+    tritonops.strided_copy_(scratch, x[0])
+    tritonops.scatter_rows_([scratch], index, [x[1]])
+    return [
+        tritonops.strided_copy(x.T),
+        tritonops.concat([x, x[:, :3], scratch], 1),
+        tritonops.stack([x, scratch]),
+        *tritonops.split(x, [1, 7]),
+        *tritonops.gather_rows([x, x], index[:5], convert=[Convert(scale=2), None]),
+        tritonops.argmax(x),
+        tritonops.argmin(x, 1),
+        tritonops.max_abs(x, 0),
+        InputTensor(1)([x, x[0]]),
+    ]
+
+
+def inputs():
+    return torch.randn(8, 2100, device=DEVICE), torch.randint(7, (70,), device=DEVICE), R(8, 2100)
+
+
+def test_operators_in_a_graph():
+    held = inputs()
+    graph, outputs = captured(lambda: stateless(*held))
+    fresh = inputs()
+    for old, new in zip(held, fresh):
+        old.copy_(new)
+    graph.replay()
+    with tritonops.backend("torch"):
+        assert_same(outputs, stateless(*fresh))
+
+
+def test_each_replay_of_a_data_sequence_draws_afresh():
+    data, labels = R(16, 4), R(16) % 2
+    layer, twin = (DataSequence(1, 32, num_labels=2, seed=0) for _ in range(2))
+    graph, outputs = captured(lambda: layer(data, labels))
+    twin(data, labels)
+    seen = []
+    for _ in range(2):
+        graph.replay()
+        seen.append(outputs.data.clone())
+        with tritonops.backend("torch"):
+            assert_same(outputs, twin(data, labels))
+    assert not seen[0].equal(seen[1])
+
+
+def test_replay_buffer_in_a_graph():
+    options = {"num_envs": 4, "n_step": 2, "frame_stack": 2, "priority_alpha": 0.6, "seed": 0}
+    obs, flags, beta, priorities = R(4, 2, 8), R(4) > 2, tensor(0.5), R(8)
+
+    def step(buffer):
+        buffer.add(obs, flags, priorities[:4], obs, flags, flags)
+        batch = buffer.sample(8, beta=beta)
+        buffer.update_priorities(batch.key, priorities)
+        return tree_leaves((*batch, *buffer.sample_windows(4, 3)))
+
+    buffer, twin = (ReplayBuffer(24, **options) for _ in range(2))
+    graph, outputs = captured(lambda: step(buffer))
+    step(twin)
+    for _ in range(3):
+        obs += 1
+        beta += 0.1
+        graph.replay()
+        assert_same(outputs, step(twin))
+
+
+def test_work_follows_the_current_stream():
+    x, index, scratch = inputs()
+    stateless(x, index, scratch)
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**8)  # a launch on any other stream would read x too early
+        x.neg_()
+        outputs = stateless(x, index, scratch)
+    torch.cuda.synchronize()
+    with tritonops.backend("torch"):
+        assert_same(outputs, stateless(x, index, scratch))
+
+
+def test_nothing_waits_and_host_inputs_are_free_on_return():
+    loader = DeviceDataLoader((R(9, 4), np.arange(9) % 2), 4, True, device=DEVICE)
+    layer, join = DataSequence(1, num_labels=2), InputTensor(1).to(DEVICE)
+    buffer = ReplayBuffer(8, num_envs=2, device=DEVICE, priority_alpha=1)
+    host, held = np.zeros((2, 4), np.float32), inputs()
+
+    def everything():
+        stateless(*held)
+        for batch in loader:
+            layer(*batch)
+        buffer.add(host, host, host[:, 0], host, [False] * 2, [False] * 2)
+        buffer.update_priorities(buffer.sample(2).key, np.ones(2))
+        buffer.sample_windows(2, 2)
+        return join([host, host[0]])
+
+    everything()
+    torch.cuda._sleep(10**9)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        joined = everything()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    host += 1
+    assert not joined.any() and not buffer.sample(16).obs.any()
+
+
+def test_more_than_2_to_the_31_elements():
+    rows, columns = (2**16 + 8, 2**15) if ON_GPU else (24, 32)
+    x = torch.empty(rows, columns, dtype=torch.int8, device=DEVICE).random_(100)
+    x[-1, -3] = -128
+    assert tritonops.argmin(x).item() == x.numel() - 3 and tritonops.max_abs(x).item() == 128
+    assert tritonops.argmin(x.T).item() == (columns - 2) * rows - 1
+    assert tritonops.argmax(x, 1).equal(x.argmax(1))
+    assert tritonops.strided_copy(x).equal(x) and tritonops.strided_copy(x.T).equal(x.T)
+    assert tritonops.concat([x[:, :5], x[:, 5:]], 1).equal(x)
+    assert tritonops.gather_rows([x], R(rows, dtype=torch.int32).flip(0))[0].equal(x.flip(0))
+
+
+def test_every_operator_and_its_gradient_runs(launches):
+    use_everything()
+    torch.cuda.synchronize()
+    assert len({launch.variant.kernel for launch in launches}) == 9
+
+
+@pytest.mark.gpu
+def test_a_bad_index_trips_an_assertion():
+    script = """
+import torch, tritonops
+try:
+    tritonops.gather_rows([torch.ones(3, 4).cuda()], torch.tensor([0, 3]).cuda())
+    torch.cuda.synchronize()
+except RuntimeError as error:
+    print(error)
+"""
+    assert "device-side assert" in run_python("-c", script)
+
+
+@pytest.mark.gpu
+def test_foreign_memory_is_read_after_its_stream():
+    frame, producer = torch.zeros(3, 8, 8, device=DEVICE), torch.cuda.Stream()
+    interface = frame.__cuda_array_interface__ | {"version": 3, "stream": producer.cuda_stream}
+    foreign = type("Foreign", (), {"__cuda_array_interface__": interface})()
+    assert tritonops.map_buffer(foreign).data_ptr() == frame.data_ptr()
+    InputTensor()(foreign)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(producer):
+        torch.cuda._sleep(10**8)
+        frame.fill_(1)
+    batch = InputTensor()(foreign)
+    with torch.cuda.stream(producer):
+        frame.fill_(2)
+    assert (batch == 1).all()
+
+
+@pytest.mark.gpu
+def test_cupy_arrays():
+    cupy = pytest.importorskip("cupy")
+    with cupy.cuda.Stream(non_blocking=True):
+        array = cupy.arange(24, dtype=cupy.float32).reshape(2, 3, 4)
+        assert_same(tritonops.data.collate([array, array]), R(2, 3, 4).expand(2, 2, 3, 4))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_another_gpu_than_the_current():
+    x = torch.randn(70, 80, device="cuda:1")
+    assert_same(tritonops.strided_copy(x.T), x.T)
+    assert torch.cuda.current_device() == 0

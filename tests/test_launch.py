@@ -1,0 +1,79 @@
+from collections import Counter
+
+import pytest
+import torch
+
+import tritonops
+from perf.audit import planning_only
+from tests.support import DEVICE, on_cpu_only, run_python
+from tritonops import Convert, _launch
+from tritonops.kernels import copy_plan
+from tritonops.ops import copy
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=DEVICE)
+
+
+def index(n):
+    return torch.zeros(n, dtype=torch.int64, device=DEVICE)
+
+
+def replay(n):
+    buffer = tritonops.data.ReplayBuffer(8, num_envs=2, priority_alpha=1)
+    buffer.add(empty(2, 4), index(2), empty(2), empty(2, 4), index(2), index(2))
+    buffer.update_priorities(buffer.sample(n).key, empty(n))
+    buffer.sample_windows(n, n)
+
+
+CALLS = {
+    "dense": lambda n: tritonops.strided_copy(empty(n, 7, dtype=torch.uint8)),
+    "slice and cast": lambda n: tritonops.strided_copy(empty(n, 64)[:, :50], dtype=torch.half),
+    "transpose": lambda n: tritonops.strided_copy(empty(n, 1000).T),
+    "channels-last": lambda n: tritonops.strided_copy(empty(n, 32, 32, 3).permute(0, 3, 1, 2)),
+    "concat": lambda n: tritonops.concat([empty(n, 64), empty(n, 3), empty(n, 32)], 1),
+    "concat of batches": lambda n: tritonops.concat([empty(n, 5), empty(200 - n, 5)]),
+    "stack": lambda n: tritonops.stack([empty(3, 8, 8)] * n),
+    "argmax of rows": lambda n: tritonops.argmax(empty(n, 32000), 1),
+    "argmax of columns": lambda n: tritonops.argmax(empty(n, 1000), 0),
+    "max_abs": lambda n: tritonops.max_abs(empty(n, 333)),
+    "gather": lambda n: tritonops.gather_rows(
+        [empty(9, 28), index(9)], index(n), convert=[Convert(), None]
+    ),
+    "scatter": lambda n: tritonops.scatter_rows_([empty(9, 28)], index(n), [empty(n, 28)]),
+    "sequence": lambda n: tritonops.nn.DataSequence(1, 4, num_labels=3)(empty(n, 28), index(n)),
+    "replay": replay,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_200_batch_sizes_need_few_compilations(name):
+    with planning_only() as launches:
+        for n in range(1, 201):
+            CALLS[name](n)
+    variants = Counter(variant.kernel for variant in {launch.variant for launch in launches})
+    assert len(launches) >= 200 and max(variants.values()) <= 8
+
+
+def test_plans_are_reused_and_bounded():
+    with planning_only() as launches:
+        for n in (5, 5, *range(1, 1100)):
+            tritonops.strided_copy(empty(n))
+    assert launches[0] is launches[1] and copy._plan.cache_info().currsize <= 1024
+
+
+def test_parameters_fit_a_device_that_holds_4096_bytes(monkeypatch):
+    monkeypatch.setattr(copy_plan, "hardware", lambda _: _launch.Hardware(304, 4096))
+    with planning_only() as launches:
+        tritonops.stack([empty(5, 7)] * 300)
+        tritonops.concat([empty(3, 3, 3, 3, 9)[:2, :2, :2, :2, : 2 + n % 7] for n in range(64)], 4)
+        tritonops.gather_rows([empty(3, 11)] * 300, index(2))
+    for launch in launches:
+        types = list(_launch.leaves(launch.variant.types))
+        assert 4 * types.count("i32") + 8 * (types.count("i64") + 2) <= 4096
+
+
+@on_cpu_only
+def test_the_driver_gets_what_tritons_own_path_gives_it(tmp_path):
+    printed = run_python("-m", "tests.real_launcher", tmp_path, TRITON_INTERPRET=None)
+    assert "10 kernels checked" in printed

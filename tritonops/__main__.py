@@ -1,0 +1,84 @@
+"""`python -m tritonops`: the versions in use, and each kernel family checked on this hardware."""
+
+import argparse
+import platform
+import sys
+import traceback
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tritonops
+from tritonops._backend import HAS_TRITON, uses_kernels
+
+
+def _copy(x: Tensor) -> tuple[Any, Any]:
+    inputs, last = [x[:, :1].half(), x, x[:, 1:]], torch.channels_last
+    ours = [tritonops.strided_copy(x.mT), tritonops.strided_copy(x, memory_format=last)]
+    return [*ours, tritonops.concat(inputs, 1)], [x.mT, x, torch.cat(inputs, 1)]
+
+
+def _rows(x: Tensor) -> tuple[Any, Any]:
+    index, field = torch.tensor([3, 0, 3], device=x.device), torch.zeros_like(x)
+    converts = [None, tritonops.Convert(scale=2, channels=(2, 1, 0))]
+    tritonops.scatter_rows_([field], index, [x[:3]])
+    ours = [*tritonops.gather_rows([x, x], index, convert=converts), field[index]]
+    return ours, [x[index], x[index].flip(1) * 2, x[[2, 1, 2]]]
+
+
+def _reduce(x: Tensor) -> tuple[Any, Any]:
+    ours = [tritonops.argmax(x), tritonops.argmin(x, 0), tritonops.max_abs(x, (0, 2, 3))]
+    return ours, [x.argmax(), x.argmin(0), x.abs().amax((0, 2, 3))]
+
+
+def _ring(x: Tensor) -> tuple[Any, Any]:
+    """Draws have no twin in torch itself, so the torch backend stands in, and plain facts too."""
+
+    def draws() -> list[Any]:
+        labels = torch.arange(len(x), device=x.device) % 2
+        buffer = tritonops.data.ReplayBuffer(16, num_envs=len(x), share_next_obs=True, seed=0)
+        buffer.add(x, labels, labels, -x, labels, labels)
+        batch, triplets = buffer.sample(4), tritonops.nn.DataSequence(1, 2, seed=0)(x, labels)
+        return [batch.next_obs, triplets.data[1], batch.key, triplets.data[2]]
+
+    ours = draws()
+    with tritonops.backend("torch"):
+        keys, negatives = draws()[2:]
+    return ours, [-x[keys - 1], x.roll(2, 0), keys, negatives]
+
+
+_FAMILIES: dict[str, Callable[[Tensor], tuple[Any, Any]]] = {
+    "copy": _copy,
+    "rows": _rows,
+    "reduce": _reduce,
+    "ring": _ring,
+}
+
+
+def _main() -> int:
+    parser = argparse.ArgumentParser("python -m tritonops", description=__doc__)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(parser.parse_args().device)
+    triton = sys.modules["triton"].__version__ if HAS_TRITON else "not installed"
+    print(f"tritonops {tritonops.__version__}, Python {platform.python_version()}")
+    print(f"torch {torch.__version__}, Triton {triton}, safetensors {version('safetensors')}")
+    print(f"Backend: {tritonops.describe_backend(device)}")
+    if not uses_kernels(device.type):
+        print("No kernel runs here. On a CPU, TRITON_INTERPRET=1 checks them in the interpreter.")
+    x, failed = torch.randn(4, 3, 40, 48, device=device), False
+    for family, check in _FAMILIES.items():
+        try:
+            torch.testing.assert_close(*check(x), rtol=0, atol=0)
+        except Exception:
+            failed = True
+            print(f"{family:>6}: FAILED\n{traceback.format_exc()}")
+        else:
+            print(f"{family:>6}: agrees with torch")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(_main())
