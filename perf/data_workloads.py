@@ -64,7 +64,11 @@ def triplets(shape: tuple[int, ...], kinds: int, size: int, n: int, device: torc
 
     # Inserting reads and writes the batch; sampling reads it again, and two partners for each row.
     return Case(
-        lambda: layer(data, labels), lambda: rival()(data, labels), [data] * 5, verify=verify, compiles=device.type == "cuda" or kinds < 1000
+        lambda: layer(data, labels),
+        lambda: rival()(data, labels),
+        [data] * 5,
+        verify=verify,
+        compiles=device.type == "cuda" or kinds < 1000,
     )
 
 

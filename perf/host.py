@@ -8,6 +8,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,24 +22,21 @@ from perf.offline import TARGETS
 from perf.workloads import WORKLOADS
 from tritonops import _backend
 
+STREAM = 0xBEE0
 
-def use_stub_driver(launcher: Callable[..., Any]) -> None:
+
+def use_stub_driver(launcher: Callable[..., Any], utils: Any) -> None:
     """Make CPU tensors take the GPU's path, compiled for sm_90, as far as `launcher`."""
-    utils = SimpleNamespace(
-        load_binary=lambda *_: (1, 2, 0, 0, 1024),
-        unload_module=lambda _: None,
-        get_device_properties=lambda _: {"max_shared_mem": 232448},
-    )
     stub = SimpleNamespace(
         get_current_target=lambda: TARGETS["sm_90"],
         get_current_device=lambda: None,
-        get_current_stream=lambda _: 3,
+        get_current_stream=lambda _: STREAM,
         launcher_cls=launcher,
         utils=utils,
     )
     triton.runtime.driver.set_active(stub)
     _backend.INTERPRETING = True  # only the choice of backend sees this
-    torch.Tensor.is_cpu = False
+    torch.Tensor.is_cpu, torch.cuda.device = False, nullcontext
 
 
 def _microseconds(call: Callable[[], Any], number: int) -> float:
@@ -50,7 +48,12 @@ def main() -> None:
     parser.add_argument("filter", nargs="?", default="", help="a pattern for workload names")
     workloads = [w for w in matching(WORKLOADS, parser.parse_args().filter) if w.launches]
     cases = [workload.build(workload.sizes.tiny, torch.device("cpu")) for workload in workloads]
-    use_stub_driver(lambda *_: lambda *_: None)
+    utils = SimpleNamespace(
+        load_binary=lambda *_: (1, 2, 0, 0, 1024),
+        unload_module=lambda _: None,
+        get_device_properties=lambda _: {"max_shared_mem": 232448},
+    )
+    use_stub_driver(lambda *_: lambda *_: None, utils)
     rows = []
     with tempfile.TemporaryDirectory() as cold, tritonops.backend("triton"):
         triton.knobs.cache.dir = cold

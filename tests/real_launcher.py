@@ -10,16 +10,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-import triton
 from triton.backends.nvidia import driver
 
 import tritonops
-from perf.offline import TARGETS
+from perf.host import STREAM, use_stub_driver
 from tests.calls import use_everything
-from tritonops import _backend, _launch
+from tritonops import _launch
 from tritonops.kernels.scatter import vote_kernel
-
-STREAM = 0xBEE0
 
 
 def load_mock(folder):
@@ -34,14 +31,7 @@ def load_mock(folder):
     load = utils.load_binary
     utils.get_device_properties = lambda _: properties(0)  # CPU tensors have no device index
     utils.load_binary = lambda name, code, shared, _: load(name, code, shared, 0)
-    active = SimpleNamespace(
-        get_current_target=lambda: TARGETS["sm_90"],
-        get_current_device=lambda: None,
-        get_current_stream=lambda _: STREAM,
-        launcher_cls=driver.CudaLauncher,
-        utils=utils,
-    )
-    triton.runtime.driver.set_active(active)
+    use_stub_driver(driver.CudaLauncher, utils)
     return mock
 
 
@@ -81,7 +71,7 @@ def main():
             assert (theirs[0], theirs[2]) == (config, values)
         kernels.add(self.variant.kernel.fn.__name__)
 
-    _launch.Launch.__call__, _backend.INTERPRETING, torch.Tensor.is_cpu = checked, True, False
+    _launch.Launch.__call__ = checked
     use_everything()
     field, index = torch.zeros(9, 3), torch.zeros(200, dtype=torch.int64)[::2]
     tritonops.scatter_rows_([field], index, [torch.zeros(3)])

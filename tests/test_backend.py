@@ -2,6 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tritonops
 from tests.support import DEVICE, R, assert_same, run_python
@@ -21,6 +23,43 @@ def test_backward_uses_the_backend_of_forward(launches):
         out = tritonops.concat([R(3).requires_grad_()] * 2)
     out.sum().backward()
     assert not launches
+
+
+def test_plain_calls_skip_the_dispatcher_and_observed_ones_do_not(monkeypatch):
+    x, seen = R(2, 3), []
+
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return func(*args, **kwargs or {})
+
+    class Operators(TorchDispatchMode):
+        __torch_dispatch__ = Functions.__torch_function__
+
+    for mode in (Functions(), Operators()):
+        with mode:
+            tritonops.argmax(x, 1)
+    assert seen == ["tritonops.argmax.default"] * 2
+    with torch.profiler.profile() as profile:
+        tritonops.max_abs(x)
+    assert "tritonops::max_abs" in [event.name for event in profile.events()]
+    assert "tritonops::argmin" in str(torch.jit.trace(lambda x: tritonops.argmin(x), x).graph)
+
+    monkeypatch.setattr(torch.ops.tritonops.argmax.default, "_op", None)
+    for context in (torch.enable_grad(), torch.inference_mode(), torch.autocast(DEVICE.type)):
+        with context:
+            assert tritonops.argmax(x + 1, 1).tolist() == [2, 2]
+
+
+def test_wrong_types():
+    for call, message in [
+        (lambda: tritonops.argmax(R(2), 0.0), "dim is 0.0"),
+        (lambda: tritonops.strided_copy([1, 2]), "argument 'src'.* 'list'"),
+        (lambda: tritonops.strided_copy(R(2), dtype="half"), "argument 'dtype'"),
+        (lambda: tritonops.concat(R(2, 2)), "tensors is a Tensor"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call()
 
 
 def test_unknown_name():

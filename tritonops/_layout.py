@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from math import gcd, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -109,7 +109,8 @@ def dense(
 ) -> Layout:
     """The layout that `torch.empty` gives."""
     shape = tuple(shape)
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step: Any = 1  # symbolic under torch.compile
     for dim in _fastest_first(len(shape), memory_format):
         strides[dim] = step
         contiguous = memory_format == torch.contiguous_format

@@ -31,7 +31,8 @@ SHORT_LINE_SHARE = 4
 DST, SRC = 0, 1
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     """Makes dim 0 of one side of a move go through an index.
 
     gather  read `src[index]`

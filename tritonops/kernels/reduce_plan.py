@@ -72,21 +72,21 @@ class ReducePlan:
         self._second: Launch | None = None
         if splits > 1:
             shape = (x.numel // prod(x.shape[dim] for dim in dims), splits)
-            self._results = dense(shape, _result_dtype(op, x.dtype), x.device)
-            self._scores = None
-            source = self._results
+            results = source = dense(shape, _result_dtype(op, x.dtype), x.device)
+            self._scores_at = 0  # in the scratch memory: argmax's keys follow its indices
             if op in ("argmax", "argmin"):
-                source = self._scores = dense(shape, _key_dtype(job), x.device)
+                source, self._scores_at = dense(shape, _key_dtype(job), x.device), results.span
+            self._scratch = dense((self._scores_at + source.span,), torch.uint8, x.device)
             then: Op = "sum" if op == "ties" else "max_abs" if op == "max_abs" else "argmax"
             self._second = _plan(then, source, (1,), self._first)[0]
 
     def __call__(self, x: int, out: int, beside: int = 0) -> None:
         if self._second is None:
             return self._first(x, beside, out, 0)
-        results = allocate(self._results)
-        scores = allocate(self._scores) if self._scores else results
-        self._first(x, beside, results.data_ptr(), scores.data_ptr())
-        self._second(scores.data_ptr(), results.data_ptr(), out, 0)
+        scratch = allocate(self._scratch)
+        results = scratch.data_ptr()
+        self._first(x, beside, results, results + self._scores_at)
+        self._second(results + self._scores_at, results, out, 0)
 
 
 def _result_dtype(op: Op, dtype: torch.dtype) -> torch.dtype:

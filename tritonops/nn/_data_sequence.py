@@ -134,6 +134,7 @@ class DataSequence(torch.nn.Module):
     def _adopt(self, *tensors: Tensor) -> None:
         self._cache, self._counts, self._occupied, self._state = tensors
 
+    @torch._disable_dynamo  # as torch.compiler.disable, without importing the compiler
     def _with_room(self, data: Tensor, labels: Tensor) -> Any:
         """The state, or a larger copy of it if this batch needs one."""
         element(data.dtype, "the dtype of data")

@@ -15,6 +15,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from tritonops._backend import backend, chosen_backend, uses_kernels
 from tritonops._layout import outline_of
+from tritonops.ops._shortcut import with_shortcut
 
 _library = torch.library.Library("tritonops", "DEF")
 _DEVICE_KEYS = {DispatchKey.CPU: "cpu", DispatchKey.CUDA: "cuda"}
@@ -86,7 +87,7 @@ def define(
                 raise TypeError(str(error).partition("\n")[0]) from None
             raise
 
-    return call
+    return with_shortcut(call, runners, arguments)
 
 
 def _tensors(args: Sequence[Any]) -> Iterator[torch.Tensor]:
@@ -248,7 +249,8 @@ def _node_type(op: Any, gradient: Gradient) -> Any:
         ]
         return tuple(results) if ctx.gives_list else results[0]
 
-    methods = {f.__name__: staticmethod(f) for f in (forward, backward, jvp)}  # type: ignore[var-annotated]
+    functions: list[Function] = [forward, backward, jvp]
+    methods = {function.__name__: staticmethod(function) for function in functions}
     name = "Tritonops" + op._opname.title().replace("_", "")
     return type(name, (_SingleLevelFunction,), methods)
 

@@ -1,6 +1,7 @@
 """What argmax, argmin and max_abs have in common."""
 
 from collections.abc import Sequence
+from operator import index
 from typing import Any
 
 import torch
@@ -15,8 +16,13 @@ from tritonops.ops._library import batch_first
 Dims = int | Sequence[int] | None
 
 
-def dim_list(dim: Dims) -> Any:
-    return dim if dim is None or isinstance(dim, (list, tuple)) else [dim]
+def dim_list(dim: Any) -> list[int] | None:
+    if dim is None:
+        return None
+    try:
+        return [index(d) for d in dim] if isinstance(dim, (list, tuple)) else [index(dim)]
+    except TypeError:
+        raise TypeError(f"dim is {dim!r}; give an integer, a tuple of them or None") from None
 
 
 def reduced_dims(dim: Sequence[int] | None, rank: int) -> tuple[int, ...]:

@@ -115,7 +115,7 @@ def _result(inputs: Layouts, dim: int, dtype: Any, stacked: bool) -> tuple[Layou
     memory_format = formats.pop() if len(formats) == 1 else torch.contiguous_format
     out = dense(shape, dtype, first.device, memory_format)
     if stacked:  # torch concatenates along `dim`, and then views that dim as two
-        strides = list(out.strides)
+        strides: list[Any] = list(out.strides)
         strides.insert(dim, strides[dim] * torch.sym_max(first.shape[dim], 1))
         shape[dim : dim + 1] = len(inputs), first.shape[dim]
         out = out._replace(shape=tuple(shape), strides=tuple(strides))

@@ -20,9 +20,7 @@ def strided_copy(
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """A new dense copy of `src`, cast to `dtype` in the same pass. Differentiable."""
-    if memory_format is not torch.contiguous_format:
-        return _copy(src, dtype, memory_format)
-    return _copy(src) if dtype is None else _copy(src, dtype)
+    return _copy(src, dtype, None if memory_format is torch.contiguous_format else memory_format)
 
 
 def strided_copy_(dst: Tensor, src: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def gather_rows(
 
 
 def _converts(text: str, count: int) -> list[Convert | None]:
-    converts = [decode(part) for part in text.split(";")] if text else [None] * count
+    converts = [decode(part) for part in (text.split(";") if text else [""] * count)]
     if len(converts) != count:
         raise ValueError(f"convert has {len(converts)} entries for {count} fields")
     return converts

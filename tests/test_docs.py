@@ -1,0 +1,44 @@
+"""The manual's code runs as it stands, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+import tritonops
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+)
+def test_code_runs(page, tmp_path, monkeypatch, launches):
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for block in blocks(page):
+        exec(compile(block, str(page), "exec"), namespace)
+    assert launches
+
+
+def test_links_resolve():
+    links = [
+        (page, link)
+        for page in PAGES
+        for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text())
+    ]
+    assert links
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        headings = re.findall(r"^#+ (.*)", (page.parent / name if name else page).read_text(), re.M)
+        assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], link
+
+
+def test_every_public_name_is_in_the_manual():
+    text = "".join(page.read_text() for page in PAGES)
+    for module in (tritonops, tritonops.nn, tritonops.data):
+        assert not [name for name in module.__all__ if not re.search(rf"\b{name}\b", text)]

@@ -1,0 +1,15 @@
+import sys
+
+import torch
+
+import tritonops
+from tritonops.__main__ import _main
+
+
+def test_it_passes_and_catches_a_wrong_kernel(monkeypatch, capsys, launches):
+    monkeypatch.setattr(sys, "argv", ["tritonops"])
+    assert _main() == 0 and launches
+    printed = capsys.readouterr().out
+    assert printed.count("agrees with torch") == 4 and torch.__version__ in printed
+    monkeypatch.setattr(tritonops, "argmax", tritonops.argmin)
+    assert _main() == 1 and "reduce: FAILED" in capsys.readouterr().out
