@@ -24,6 +24,7 @@ from perf.workloads import WORKLOADS
 
 PAST_L2_BYTES = 2**27  # over twice an H100's L2 cache
 MOST_COPIES = 8  # of a case; one that is still smaller is bound by its launches anyway
+MOST_COPIED_BYTES = 2**31  # a case that holds more than this is not built again
 
 
 class Setting(NamedTuple):
@@ -57,7 +58,8 @@ def checked_cases(workload: Workload, n: int, setting: Setting) -> tuple[list[Ca
     """Enough copies to rotate past the L2 cache, and the bytes that a call moves."""
     cases = [workload.build(n, setting.device)]
     moved = cases[0].moved_bytes(cases[0].check())
-    if setting.device.type == "cuda" and workload.bulk and moved * MOST_COPIES >= PAST_L2_BYTES:
+    rotates = setting.device.type == "cuda" and moved * MOST_COPIES >= PAST_L2_BYTES
+    if rotates and torch.cuda.memory_allocated() < MOST_COPIED_BYTES:
         cases += [workload.build(n, setting.device) for _ in range(PAST_L2_BYTES // moved)]
     return cases, moved
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,18 @@ from tritonops.data import DeviceDataLoader, ReplayBuffer
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 ENVS = 64
+
+
+def _once(make: Callable[[], Any]) -> Callable[[], Any]:
+    """As `functools.cache`, which torch.compile would trace through, and so make anew each call."""
+    made: list[Any] = []
+
+    def get() -> Any:
+        if not made:
+            made.append(make())
+        return made[0]
+
+    return get
 
 
 class HandWrittenSampler:
@@ -55,7 +67,7 @@ def triplets(shape: tuple[int, ...], kinds: int, size: int, n: int, device: torc
     layer = tritonops.nn.DataSequence(1, size, num_labels=kinds)
     with tritonops.backend("torch"):
         layer(data, labels)
-    rival = cache(lambda: HandWrittenSampler(data, kinds, size))
+    rival = _once(lambda: HandWrittenSampler(data, kinds, size))
 
     def verify(out: Any) -> None:
         assert_close(out.data[0], data)
@@ -228,7 +240,7 @@ def _torchrl(columns: list[Tensor], count: int) -> Any:
 def replay_sample(game: str, count: int, capacity: int, device: torch.device) -> Case:
     buffer, columns = (
         _filled(game, capacity, device),
-        cache(partial(_columns, game, capacity, device)),
+        _once(partial(_columns, game, capacity, device)),
     )
     others = {
         "Stable-Baselines3": partial(_stable_baselines, game, capacity, count, device),

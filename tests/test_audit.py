@@ -7,7 +7,7 @@ import tritonops
 from perf import audit
 from perf.case import Case, Sizes, Workload, matching
 from perf.workloads import WORKLOADS
-from tests.bad_kernels import naive_transpose, racy_copy
+from tests.small_kernels import naive_transpose, racy_copy
 from tests.support import on_cpu_only
 from tritonops._launch import Launch, pointer
 

@@ -10,8 +10,17 @@ from hypothesis import strategies as st
 
 import tritonops
 from tests.strategies import views
-from tests.support import DEVICE, REAL, R, assert_same, guarded_outputs, noise, on_cpu_only, tensor
-from tests.support import assert_distributed
+from tests.support import (
+    DEVICE,
+    REAL,
+    R,
+    assert_distributed,
+    assert_same,
+    guarded_outputs,
+    noise,
+    on_cpu_only,
+    tensor,
+)
 from tritonops.nn import DataSequence
 
 

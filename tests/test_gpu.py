@@ -152,6 +152,13 @@ def test_more_than_2_to_the_31_elements():
     assert tritonops.gather_rows([x], R(rows, dtype=torch.int32).flip(0))[0].equal(x.flip(0))
 
 
+def test_just_under_2_to_the_31_elements():
+    rows = 480_000 if ON_GPU else 3
+    x = torch.empty(rows, 4352, dtype=torch.int8, device=DEVICE).random_(100)[:, :4097]
+    x[-1, -3] = 101
+    assert tritonops.strided_copy(x).equal(x) and tritonops.argmax(x).item() == x.numel() - 3
+
+
 def test_every_operator_and_its_gradient_runs(launches):
     use_everything()
     torch.cuda.synchronize()

@@ -5,9 +5,11 @@ import torch
 
 import tritonops
 from perf.audit import planning_only
+from tests.small_kernels import divide
 from tests.support import DEVICE, on_cpu_only, run_python
 from tritonops import Convert, _launch
 from tritonops.kernels import copy_plan
+from tritonops.kernels.indexing import divisors
 from tritonops.ops import copy
 
 
@@ -77,3 +79,17 @@ def test_parameters_fit_a_device_that_holds_4096_bytes(monkeypatch):
 def test_the_driver_gets_what_tritons_own_path_gives_it(tmp_path):
     printed = run_python("-m", "tests.real_launcher", tmp_path, TRITON_INTERPRET=None)
     assert "10 kernels checked" in printed
+
+
+def test_fast_division_is_exact_for_every_31_bit_position():
+    edges = [0, 1, 2**30 - 1, 2**30, 1_100_000_000, 2**31 - 2, 2**31 - 1]
+    for size in (1, 2, 3, 5, 7, 4104, 33_000, 2**16 + 1, 2**30, 2**30 + 1, 2**31 - 1):
+        positions = torch.randint(2**31, (256,), dtype=torch.int32, device=DEVICE)
+        positions[: len(edges)] = torch.tensor(edges)
+        positions[100:] = positions[100:] // size * size
+        positions[200:] = (positions[200:] - 1).clamp(min=0)
+        out, ints = positions.new_empty(2, 256), _launch.pointer("int32")
+        inner = divisors([1, size])
+        launch = _launch.Launch(divide, DEVICE, 1, out=ints, positions=ints, inner=inner)
+        launch(out.data_ptr(), positions.data_ptr())
+        assert out[0].equal(positions // size) and out[1].equal(positions % size)

@@ -128,6 +128,9 @@ def test_waits_for_the_named_stream(cuda, stream, maker):
 
 
 def test_cuda_interface_details(cuda):
+    cuda.is_current_stream_capturing.return_value = True
+    map_buffer(CudaArray(np.arange(3), stream=0xBEE0))
+    cuda.is_current_stream_capturing.return_value = False
     map_buffer(CudaArray(np.arange(3), stream=None))
     assert not cuda.current_stream.called
     for bad in (CudaArray(np.arange(3)[::-1]), CudaArray(np.arange(3), data=(0, False))):

@@ -67,10 +67,14 @@ def kernels_can_cast(source: torch.dtype, target: torch.dtype) -> bool:
     return source == target or not ("fp8" in families or "complex" in families)
 
 
+_UNINDEXABLE = {
+    dtype: BITS[row.size]
+    for dtype, row in ELEMENTS.items()
+    if row.family == "fp8" or dtype == torch.complex32 or (row.family == "uint" and row.size > 1)
+}
+
+
 def indexable(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory in a dtype that all of torch's indexing functions accept."""
-    row = ELEMENTS[tensor.dtype]
-    exotic = row.family == "fp8" or (row.family, row.size) == ("complex", 4)
-    if exotic or (row.family == "uint" and row.size > 1):
-        return tensor.view(BITS[row.size])
-    return tensor
+    bits = _UNINDEXABLE.get(tensor.dtype)
+    return tensor if bits is None else tensor.view(bits)

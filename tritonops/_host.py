@@ -33,10 +33,12 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """`tensor` on `device`. From host to GPU nothing waits, and `tensor` is free on return."""
+    """`tensor` on `device`. `tensor` is free on return, and an eager upload does not wait."""
     if tensor.device == device:
         return tensor
     if not (tensor.is_cpu and device.type == "cuda"):
+        return tensor.to(device)
+    if torch.compiler.is_compiling():  # Inductor may drop the staging copy as useless
         return tensor.to(device)
     # Torch's pinned allocator keeps the block until the stream has passed the copy.
     staging = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)

@@ -112,7 +112,8 @@ def _from_cuda_interface(buffer: Any, name: str) -> tuple[Tensor, bool]:
     # Torch refuses read-only memory and ignores `stream`, so it is shown plain bytes.
     plain = {"data": (address, False), "shape": (layout.span,), "typestr": "|u1", "version": 2}
     raw = torch.as_tensor(SimpleNamespace(owner=buffer, __cuda_array_interface__=plain))
-    if producer := _named_stream(buffer, raw.device):
+    producer = _named_stream(buffer, raw.device)
+    if producer and not torch.cuda.is_current_stream_capturing():  # a graph cannot wait outside
         torch.cuda.current_stream(raw.device).wait_stream(producer)
     return raw.view(dtype).as_strided(shape, layout.strides), not read_only
 

@@ -7,6 +7,7 @@ Draw `i` of a call is output `i` of SplitMix64, started from a hash of both word
 from operator import index
 from typing import Any
 
+import numpy as np
 import torch
 
 # The clock's bits below TICK count a launch's programs as they arrive; see `kernels/random.py`.
@@ -34,7 +35,10 @@ def resolve_seed(seed: Any) -> int:
 
 
 def _fold(bits: Any, shift: int) -> Any:
-    return bits ^ ((bits >> shift) & ((1 << (64 - shift)) - 1))  # `>>` copies the sign bit
+    moved = bits >> shift
+    moved &= (1 << (64 - shift)) - 1  # `>>` copies the sign bit
+    moved ^= bits
+    return moved
 
 
 def mix(bits: Any) -> Any:
@@ -67,12 +71,9 @@ def random_bits(key: Any, counter: Any) -> Any:
 
 def permutation(length: int, seed: int, epoch: int, device: torch.device) -> torch.Tensor:
     """A random order of `range(length)` that is the same on every device."""
-    positions = torch.arange(length, device=device)
+    on_cpu = device.type == "cpu"  # where NumPy's sort is vectorised, and torch's is not
+    positions: Any = np.arange(length) if on_cpu else torch.arange(length, device=device)
     low = (1 << length.bit_length()) - 1
     # With its position in the low bits each key is unique, so every sort gives the same order.
-    keys = random_bits(stream_key(seed, epoch), positions).bitwise_and_(~low).bitwise_or_(positions)
-    if keys.is_cpu:
-        keys.numpy().sort()  # vectorised, where torch's CPU sort is not
-    else:
-        keys = keys.sort().values
-    return keys.bitwise_and_(low)
+    keys = random_bits(stream_key(seed, epoch), positions) & ~low | positions
+    return torch.from_numpy(np.sort(keys) & low) if on_cpu else keys.sort().values & low

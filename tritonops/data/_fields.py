@@ -1,8 +1,9 @@
 """Nests of tuples and dicts as flat lists of named fields."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import astuple
 from numbers import Number
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,14 @@ def flatten(nest: Any, name: str) -> Fields:
     paths = [path for path, _ in pairs]
     names = [name + pytree.keystr(path) for path in paths]
     return Fields(names, paths, [value for _, value in pairs], structure)
+
+
+def builder(structure: Any) -> Callable[[list[Any]], Any]:
+    """`structure.unflatten`, with quicker equals for a lone field and a flat tuple."""
+    if structure.is_leaf():
+        return itemgetter(0)
+    flat = structure.type is tuple and structure.num_nodes == structure.num_leaves + 1
+    return tuple if flat else structure.unflatten
 
 
 def mirrored(convert: Any, fields: Fields) -> list[Convert | None]:

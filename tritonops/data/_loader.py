@@ -1,6 +1,7 @@
 """`DeviceDataLoader`: batches from a data set that lives on the device."""
 
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
@@ -15,7 +16,7 @@ from tritonops._interop import readable
 from tritonops._layout import outline_of
 from tritonops._random import permutation, resolve_seed
 from tritonops.data._dataset import read_dataset
-from tritonops.data._fields import describe, flatten, mirrored
+from tritonops.data._fields import builder, describe, flatten, mirrored
 from tritonops.ops.gather import gather_rows
 
 
@@ -107,11 +108,10 @@ class DeviceDataLoader:
         else:
             order = torch.arange(self._rows, device=self.device)
         order = order[self.rank :: self.world_size].contiguous()
-        for number in range(first, len(self)):
-            index = order[self._start(number, len(order)) : self._start(number + 1, len(order))]
-            batch = self._structure.unflatten(
-                gather_rows(self._fields, index, convert=self._converts)
-            )
+        rows, rebuild = len(order), builder(self._structure)
+        starts = (self._start(number, rows) for number in range(first, len(self) + 1))
+        for number, (start, end) in enumerate(pairwise(starts), first):
+            batch = rebuild(gather_rows(self._fields, order[start:end], convert=self._converts))
             if self.transform:
                 batch = self.transform(batch)
             if self._epoch == epoch and not self._continues:  # else a newer iteration has the say
@@ -121,7 +121,7 @@ class DeviceDataLoader:
     def _start(self, number: int, rows: int) -> int:
         """Where a batch starts among this rank's `rows`."""
         start = number * self.batch_size
-        if self.drop_last:
+        if self.drop_last or start + self.batch_size < rows:
             return start
         if number == len(self):
             return rows

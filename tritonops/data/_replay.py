@@ -188,8 +188,9 @@ class ReplayBuffer:
             return
         if not self._state.is_cpu and not torch.compiler.is_compiling():
             check_priorities(values)
-        keys, values = upload_all([keys, values], self._storage.device)
-        update_priorities_(self._storage.ring, self._state, keys, values, alpha)
+        with reading([key, priorities], [keys, values]):
+            uploaded = upload_all([keys, values], self._storage.device)
+            update_priorities_(self._storage.ring, self._state, *uploaded, alpha)
 
     def check(self) -> None:
         """Raise `ValueError` if the GPU has met a bad value since the last check. Waits."""

@@ -47,7 +47,7 @@ def unravel(position: tl.tensor, inner: tl.tuple, RANK: tl.constexpr) -> tl.tupl
             outer = position // inner[dim].size
         else:  # 3 instructions, where a GPU's division takes about 20
             high = tl.umulhi(position.to(tl.uint32) << 1, inner[dim].multiplier.to(tl.uint32))
-            outer = high.to(tl.int32) >> inner[dim].shift
+            outer = (high >> inner[dim].shift.to(tl.uint32)).to(tl.int32)
         coordinates = (position - outer * inner[dim].size,) + coordinates
         position = outer
     return (position,) + coordinates

@@ -52,15 +52,3 @@ def check_range(index: Tensor, length: int) -> None:
 def torch_index(index: Tensor) -> Tensor:
     """The index in a dtype that `index_select` accepts."""
     return index if index.dtype in (torch.int64, torch.int32) else index.long()
-
-
-def put_rows(target: Tensor, index: Tensor, rows: Tensor, chosen: Tensor) -> None:
-    """`target[index[chosen]] = rows[chosen]`, for distinct indices."""
-    if target.is_cpu:
-        if not chosen.all():
-            index, rows = index[chosen], rows[chosen]
-    else:  # without a wait: the other rows repeat the first chosen write, or rewrite target[0]
-        first, some = chosen.byte().argmax(), chosen.any()
-        source = torch.arange(len(index), device=index.device).where(chosen, first)
-        index, rows = index[source].where(some, 0), rows[source].where(some, target[:1])
-    target.index_copy_(0, index, rows)

@@ -3,12 +3,13 @@
 No step's cost depends on the size of the cache, and off the CPU no step reads a value on the host.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from tritonops._dtypes import indexable
 from tritonops._random import next_key, random_bits
-from tritonops.ops._index import put_rows
+from tritonops.ops._arrays import arange, arrays, cast, movable, put_rows, tensor
 
 OCCUPIED, BAD_ROW = 2, 3  # places in `state`
 
@@ -40,91 +41,90 @@ def check_labels(labels: Tensor, label_start: int, rings: int | None) -> None:
     )
 
 
-def rings_of(labels: Tensor, label_start: int, rings: int, state: Tensor) -> Tensor:
+def rings_of(labels: Tensor, label_start: int, rings: int, state: Tensor) -> Any:
     """Each row's ring. A bad label raises on the CPU; elsewhere it is recorded, and gives -1."""
     if labels.is_cpu:
         check_labels(labels, label_start, rings)
-        return labels.long() - label_start
+        return labels.long().numpy() - label_start
     whole, good = whole_labels(labels, label_start, label_start + rings)
     rows = torch.arange(1, len(labels) + 1, device=labels.device).masked_fill_(good, 0)
     state.scatter_reduce_(0, torch.full_like(rows, BAD_ROW), rows, "amax")
     return torch.where(good, whole - label_start, -1)
 
 
-def insert(
-    cache: Tensor, counts: Tensor, occupied: Tensor, state: Tensor, data: Tensor, rings: Tensor
-) -> Tensor:
+def _items(cache: Tensor) -> Any:
+    return movable(cache).reshape(cache.shape[0] * cache.shape[1], *cache.shape[2:])
+
+
+def insert(cache: Tensor, counters: list[Tensor], data: Tensor, rings: Any) -> Tensor:
+    """`counters` is counts, occupied and state. Returns the entries."""
     if not len(rings):
-        return rings
-    size, good = cache.shape[1], rings >= 0
-    ordered, order = rings.sort(stable=True)
-    place = torch.empty_like(order).scatter_(
-        0, order, torch.arange(len(order), device=order.device)
-    )
-    newer = place - torch.searchsorted(ordered, rings)
-    older = torch.searchsorted(ordered, rings, right=True).sub_(place).sub_(1)
-    rings = rings.clamp(min=0)
-    tickets = counts.index_select(0, rings).add_(older)
-    counts.index_add_(0, rings, good.long())
+        return tensor(rings)
+    xp, (counts, occupied, state) = arrays(counters)
+    size, good, order = cache.shape[1], rings >= 0, xp.argsort(rings, stable=True)
+    ordered, place = rings[order], xp.argsort(order)
+    newer = place - xp.searchsorted(ordered, rings)
+    older = xp.searchsorted(ordered, rings, side="right") - place - 1
+    tickets = counts[rings] + older
+    put_rows(counts, rings, tickets + 1, good & (newer == 0))
 
     opens = good & (tickets == 0)
-    if not opens.is_cpu or opens.any():
-        opened = opens.sum()
-        put_rows(occupied, state[OCCUPIED] + opened - opens.cumsum(0), rings, opens)
-        state[OCCUPIED : OCCUPIED + 1].add_(opened)
+    if xp is torch or opens.any():
+        put_rows(occupied, state[OCCUPIED] + opens.sum() - opens.cumsum(0), rings, opens)
+        state[OCCUPIED : OCCUPIED + 1] += opens.sum()
 
     survives = good & (newer < size)
-    entries = tickets.remainder_(size).add_(rings, alpha=size).where(survives, -1)
-    put_rows(indexable(cache).flatten(0, 1), entries, indexable(data), survives)
-    return entries
+    entries = xp.where(survives, rings * size + tickets % size, -1)
+    put_rows(_items(cache), entries, movable(data), survives)
+    return tensor(entries)
 
 
-def _below(bits: Tensor, bound: Tensor) -> Tensor:
+def _below(bits: Any, bound: Any) -> Any:
     return ((bits & 0xFFFFFFFF) * bound) >> 32
 
 
 def sample(
     out: Tensor,
     cache: Tensor,
-    counts: Tensor,
-    occupied: Tensor,
-    state: Tensor,
+    counters: list[Tensor],
     data: Tensor,
-    rings: Tensor,
+    rings: Any,
     entries: Tensor | None,
     positive_step: int,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Any, Any]:
     """Fill `out`, and return the ring of each slot and each row's validity."""
-    (slots, rows), size, device = out.shape[:2], cache.shape[1], out.device
+    (slots, rows), size = out.shape[:2], cache.shape[1]
     if not rows:
-        return rings.new_empty(0, slots), rings.new_empty(0, dtype=torch.bool)
-    places = torch.arange(rows, slots * rows, device=device).view(slots - 1, rows)
-    bits = random_bits(next_key(state), places)
-    good, ring = rings >= 0, rings.clamp(min=0)
-    held = counts.index_select(0, ring).clamp_(max=size)
+        return rings.reshape(0, slots), rings >= 0
+    xp, (counts, occupied, state) = arrays(counters)
+    bits = random_bits(next_key(counters[2]), arange(slots * rows, rings).reshape(slots, rows))
+    good, held = rings >= 0, counts[rings].clip(max=size)
 
     filled = state[OCCUPIED : OCCUPIED + 1]
-    rivals = filled - held.sign()
-    drawn = (good & (rivals > 0)).repeat(slots - 1, 1)
-    rival = occupied.take(_below(bits >> 32, rivals))
-    rival = torch.where(rival == ring, occupied.take(filled - 1), rival)
-    entry = _below(bits, counts.take(rival).clamp_(max=size)).add_(rival, alpha=size)
+    rivals = filled - xp.sign(held)
+    drawn = xp.broadcast_to(rivals, bits.shape) * good > 0
+    rival = occupied[_below(bits >> 32, rivals)]
+    rival = xp.where(rival == rings, occupied[filled - 1], rival)
+    entry = rival * size + _below(bits, counts[rival].clip(max=size))
 
     if positive_step:
-        own = torch.full_like(ring, -1) if entries is None else entries
-        is_cached = own >= 0
-        peers = held - is_cached.long()
-        peer = _below(bits[0], peers).add_(ring, alpha=size)
-        peer += is_cached & (peer >= own)
-        for table, value in ((entry, peer), (rival, ring), (drawn, good & (peers > 0))):
-            table[0, ::positive_step] = value[::positive_step]
+        own = rings * 0 - 1 if entries is None else arrays([entries])[1][0]
+        peers = held - cast(own >= 0, "int64")
+        peer = rings * size + _below(bits[1], peers)
+        peer += (own >= 0) & (peer >= own)
+        for table, value in ((entry, peer), (rival, rings), (drawn, good & (peers > 0))):
+            table[1, ::positive_step] = value[::positive_step]
+    drawn[0] = False
+    valid = drawn[1:].all(0)
 
-    target, anchors = indexable(out), indexable(data)
+    target, anchors, chosen = movable(out), movable(data), xp.where(drawn, entry, 0)[1:]
     target[0] = anchors
-    partners = target[1:]
-    flat = indexable(cache).flatten(0, 1)
-    torch.index_select(flat, 0, entry.where(drawn, 0).flatten(), out=partners.flatten(0, 1))
-    if not drawn.is_cpu or not drawn.all():
-        mask = drawn.view(*drawn.shape, *[1] * (data.dim() - 1))
-        torch.where(mask, partners, anchors, out=partners)
-    return torch.cat([rings[:, None], rival.where(drawn, rings).T], 1), drawn.all(0)
+    if xp is torch:
+        mask = drawn[1:].view(*chosen.shape, *[1] * (data.dim() - 1))
+        target[1:] = torch.where(mask, _items(cache)[chosen], anchors)
+    else:
+        _items(cache).take(chosen, 0, target[1:], "clip")  # any other mode copies twice
+        if not valid.all():
+            slot, row = (~drawn[1:]).nonzero()
+            target[slot + 1, row] = anchors[row]
+    return xp.where(drawn, rival, rings).T.flatten().reshape(rows, slots), valid

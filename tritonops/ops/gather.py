@@ -78,7 +78,8 @@ def _reference(fields: list[Tensor], index: Tensor, text: str) -> list[Tensor]:
         tuple(map(outline_of, fields)), outline_of(index), text
     )
     try:  # torch checks the range on its way, but does not say where it failed
-        gathered = [select_rows(field, torch_index(index)) for field in fields]
+        positions = torch_index(index)
+        gathered = [select_rows(field, positions) for field in fields]
     except (IndexError, RuntimeError):
         check_range(index, length)
         raise

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,8 +11,12 @@ from tritonops import kernels
 from tritonops._dtypes import ELEMENTS
 from tritonops._layout import Layout, allocate, cached, dense, layout_of, outline_of
 from tritonops.ops import _reduction
+from tritonops.ops._arrays import movable
 from tritonops.ops._library import Gradient, batch_first, define
 from tritonops.ops._reduction import Dims, dim_list, reduced_dims
+
+_IEEE = ("float", "bfloat")
+_SMALL_BYTES = 2**22  # up to here NumPy's integer maximum is used; above it torch's threads pay
 
 
 def max_abs(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -22,9 +27,20 @@ def max_abs(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _max_abs(x, dim_list(dim), keepdim)
 
 
+def _from_bits(x: Tensor, dims: tuple[int, ...], out: Tensor) -> Tensor:
+    """As signed integers the bits of positive floats are greatest, and as unsigned the negative."""
+    signed, peaks = movable(x), movable(out)
+    unsigned = signed.view(f"u{signed.itemsize}").max(dims, keepdims=True).view(signed.dtype)
+    unsigned &= (1 << 8 * signed.itemsize - 1) - 1
+    np.maximum(signed.max(dims, keepdims=True), unsigned, out=peaks.reshape(unsigned.shape))
+    return out
+
+
 def _reference(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
     key = None if dim is None else tuple(dim)
     layout, dims = _reduction.cached_result("max_abs", outline_of(x), key, keepdim)
+    if x.is_cpu and 0 < x.nbytes <= _SMALL_BYTES and dims and ELEMENTS[x.dtype].family in _IEEE:
+        return _from_bits(x, dims, allocate(layout))
     values, out = _reduction.comparable(x), allocate(layout)
     # Two passes that only read are faster than one that writes `abs`, and need no memory.
     low, high = values.amin(dims, keepdim), values.amax(dims, keepdim)

@@ -16,8 +16,8 @@ from tritonops._dtypes import indexable, kernels_can_cast
 from tritonops._layout import Layout, allocate, cached, dense, layout_of, outline_of
 from tritonops._ring import Ring
 from tritonops.ops import _ring_reference as reference
+from tritonops.ops._arrays import arange, arrays, movable, put_rows, tensor
 from tritonops.ops._converting import convert_into, kernels_can_convert
-from tritonops.ops._index import put_rows
 from tritonops.ops._library import define
 from tritonops.ops.gather import select_rows
 
@@ -43,19 +43,17 @@ def _stacks(store: Layout, frames: int) -> Layout:
     return store._replace(shape=shape, strides=(store.strides[0], *store.strides))
 
 
-def _stacked(store: Tensor, frames: int) -> Tensor:
-    return store if frames < 2 else store.as_strided(*_stacks(outline_of(store), frames)[:2])
-
-
 def _add_reference(
     ring: list[Tensor], stores: Any, values: Any, step: Any, frames: int, observations: int
 ) -> None:
     targets = reference.append(Ring(*ring), frames, step)
     chosen = [target >= 0 for target in targets]
     for value, (number, line) in zip(values, _roles(len(stores), observations, frames)):
-        store = _stacked(stores[number], frames if line == OBS else 0)
+        store = stores[number]
+        if line == OBS and frames > 1:
+            store = store.as_strided(*_stacks(outline_of(store), frames)[:2])
         value = value[:, -1] if line == NEXT_OBS and frames > 1 else value
-        put_rows(indexable(store), targets[line], indexable(value.to(store.dtype)), chosen[line])
+        put_rows(movable(store), targets[line], movable(value.to(store.dtype)), chosen[line])
 
 
 @cached
@@ -127,11 +125,16 @@ def _read_fake(stores: list[Tensor], rows: Tensor, *options: Any) -> list[Tensor
 
 def _read_reference(stores: list[Tensor], rows: Tensor, frames: int, *options: Any) -> list[Tensor]:
     sources = _cached_sources(tuple(map(outline_of, stores)), rows.shape[1], frames, *options)
-    missing = None if rows.is_cpu and rows.numpy().min() >= 0 else rows[REST] < 0
-    lines = (rows if missing is None else rows.clamp(min=0)).unbind()
+    xp, (index,) = arrays([rows])
+    missing = None if xp is not torch and index.min() >= 0 else rows[REST] < 0
+    lines = list(index if missing is None else index.clip(min=0))
+    if frames > 1:  # frame by frame: torch is slow on the overlapping view
+        lines[:REST] = [(line[:, None] + arange(frames, line)).reshape(-1) for line in lines[:REST]]
     outs = []
-    for number, line, _, layout, convert in sources:
-        out = select_rows(_stacked(stores[number], 0 if line == REST else frames), lines[line])
+    for number, line, source, layout, convert in sources:
+        out = select_rows(stores[number], tensor(lines[line]))
+        if frames > 1 and line != REST:
+            out = out.view(rows.shape[1], *source.shape[1:])
         outs.append(convert_into(allocate(layout), out, convert) if convert else out)
         if missing is not None:
             indexable(outs[-1]).masked_fill_(missing.view(-1, *[1] * (out.dim() - 1)), 0)

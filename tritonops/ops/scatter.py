@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from tritonops import kernels
-from tritonops._dtypes import indexable, kernels_can_cast
+from tritonops._dtypes import kernels_can_cast
 from tritonops._layout import Layout, cached, layout_of, outline_of
+from tritonops.ops._arrays import movable
 from tritonops.ops._checks import check_alike, check_broadcast, check_writable, intersect
 from tritonops.ops._index import check_index, check_range, take_index
 from tritonops.ops._library import define
@@ -83,7 +84,7 @@ def _reference(fields: list[Tensor], index: Tensor, rows: list[Tensor], unique: 
     for field, row, shape in zip(fields, rows, shapes):
         row = row.to(field.dtype).expand(shape)
         row = row if winners is None else select_rows(row, winners)
-        indexable(field).index_copy_(0, index, indexable(row))
+        movable(field)[index.numpy() if index.is_cpu else index] = movable(row)
 
 
 @cached

@@ -18,6 +18,7 @@ from tritonops import kernels
 from tritonops._dtypes import ELEMENTS, element
 from tritonops._layout import Layout, allocate, cached, dense, layout_of, outline_of
 from tritonops.ops import _sequence_reference as reference
+from tritonops.ops._arrays import tensor
 from tritonops.ops._library import define
 from tritonops.ops.copy import strided_copy
 
@@ -131,8 +132,8 @@ def _insert_reference(*args: Any) -> Tensor:
     *tensors, label_start = args
     _cached_entries(tuple(map(outline_of, tensors)), label_start)
     cache, counts, occupied, state, data, labels = tensors
-    rings = reference.rings_of(labels, label_start, len(counts), state)
-    return reference.insert(cache, counts, occupied, state, _outside(data, cache), rings)
+    rings = reference.rings_of(labels, label_start, counts.shape[0], state)
+    return reference.insert(cache, [counts, occupied, state], _outside(data, cache), rings)
 
 
 @cached
@@ -165,7 +166,7 @@ _insert = define(
 
 
 def _given(describe: Any, tensors: Any) -> tuple[Layout, ...]:
-    return tuple([describe(tensor) for tensor in tensors if tensor is not None])
+    return tuple([describe(each) for each in tensors if each is not None])
 
 
 def _positive_step(k: int, balance_matches: bool) -> int:
@@ -182,10 +183,12 @@ def _sample_reference(*args: Any) -> tuple[Tensor, ...]:
     *tensors, label_start, k, balance_matches = args
     out = allocate(_cached_results(_given(outline_of, tensors), label_start, k)[0])
     cache, counts, occupied, state, data, labels, entries = tensors
-    rings = reference.rings_of(labels, label_start, len(counts), state)
+    rings = reference.rings_of(labels, label_start, counts.shape[0], state)
     step = _positive_step(k, balance_matches)
-    drawn, valid = reference.sample(out, cache, counts, occupied, state, data, rings, entries, step)
-    return out, drawn.add_(label_start), valid
+    drawn, valid = reference.sample(
+        out, cache, [counts, occupied, state], data, rings, entries, step
+    )
+    return out, tensor(drawn + label_start), tensor(valid)
 
 
 @cached

@@ -1,7 +1,9 @@
-"""Kernels that the audit must refuse. One program takes one row of 256 floats."""
+"""Kernels that only tests use. The audit must refuse the first two, which take rows of 256."""
 
 import triton
 import triton.language as tl
+
+from tritonops.kernels.indexing import unravel
 
 
 @triton.jit
@@ -16,3 +18,11 @@ def racy_copy(out, x, rows):
     place = tl.program_id(0) * 256 + tl.arange(0, 256)
     before = tl.load(out + place - 256, place >= 256, other=0)
     tl.store(out + place, tl.load(x + place) + before * 0)
+
+
+@triton.jit
+def divide(out, positions, inner):
+    lane = tl.arange(0, 256)
+    quotient, remainder = unravel(tl.load(positions + lane), inner, 2)
+    tl.store(out + lane, quotient)
+    tl.store(out + 256 + lane, remainder)
