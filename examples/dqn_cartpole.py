@@ -133,9 +133,8 @@ def main() -> None:
     axes.set_title(f"DQN on CartPole-v1: the best checkpoint scores {final:.0f} afresh")
     args.picture.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.picture, dpi=110)
-    print(
-        f"Best checkpoint: {final:.1f} over {FINAL_EPISODES} fresh episodes\nPicture: {args.picture}"
-    )
+    print(f"Best checkpoint: {final:.1f} over {FINAL_EPISODES} fresh episodes")
+    print(f"Picture: {args.picture}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The table and the chart of a benchmark run. `python -m perf.report out/bench.json` redraws them."""
+"""A benchmark's table and chart. `python -m perf.report out/bench.json` redraws them."""
 
 import json
 import sys

@@ -194,6 +194,6 @@ def test_bad_arguments():
         strided_copy_(dst, R(4))
     with pytest.raises(RuntimeError, match="required rank 4, got 2"):
         strided_copy(dst, memory_format=torch.channels_last)
-    with pytest.raises(TypeError, match="dtype is torch.qint8"):
+    with pytest.raises(TypeError, match=r"dtype is torch\.qint8"):
         strided_copy(dst, dtype=torch.qint8)
     assert_same(dst, R(2, 3))

@@ -202,7 +202,7 @@ def test_bad_batches_change_nothing(backend):
     before = copy.deepcopy(layer.state_dict())
     with pytest.raises(ValueError, match=r"shape \(3, 5\), but the cache holds .* \(2,\)"):
         layer(R(3, 5), R(3) + 9)
-    with pytest.raises(ValueError, match="data is torch.float16"):
+    with pytest.raises(ValueError, match=r"data is torch\.float16"):
         layer(R(3, 2).half(), R(3))
     with pytest.raises(torch.OutOfMemoryError, match="1,000,000,000,000,001 labels x 4 items"):
         layer(R(1, 2), tensor([10**15]))

@@ -71,7 +71,7 @@ def test_order_depends_on_seed_and_epoch_alone(on_torch):
     first, second = rows(loader), rows(loader)
     assert first != second and sorted(first[0]) == list(range(50))
     other.set_epoch(1)
-    assert sum(rows(other), []) == second[0] and other.epoch == 1
+    assert list(itertools.chain(*rows(other))) == second[0] and other.epoch == 1
     assert rows(DeviceDataLoader(R(50), 50, True, seed=2)) != first
 
 
@@ -107,9 +107,9 @@ def test_ranks_share_the_rows_evenly(on_torch):
         batches = [rows(loader) for loader in loaders]
         count = n // (world * size) if drop else min(-(-n // (world * size)), n // world)
         assert {len(each) for each in (*loaders, *batches)} == {count}
-        flat = sum(batches, [])
+        flat = list(itertools.chain(*batches))
         assert all(len(b) == size if drop else 1 <= len(b) <= max(size, 2) for b in flat)
-        seen = Counter(sum(flat, []))
+        seen = Counter(list(itertools.chain(*flat)))
         assert set(seen.values()) <= {1} and (drop or len(seen) == n)
 
 

@@ -65,8 +65,16 @@ def test_every_dtype_in_one_launch_and_in_two(dtype):
 
 @pytest.mark.parametrize(
     "shape, dims",
-    [((300, 18), [1]), ((9, 1000), [1]), ((20_003,), None), ((700, 72), [0]), ((5, 1200), [0])]
-    + [((5, 3, 40, 32), [0, 2, 3]), ((9000, 3), [0]), ((2, 9001), [1])],
+    [
+        ((300, 18), [1]),
+        ((9, 1000), [1]),
+        ((20_003,), None),
+        ((700, 72), [0]),
+        ((5, 1200), [0]),
+        ((5, 3, 40, 32), [0, 2, 3]),
+        ((9000, 3), [0]),
+        ((2, 9001), [1]),
+    ],
 )
 def test_each_tile_shape(shape, dims, backend, launches):
     x = torch.randn(shape, device=DEVICE).round(decimals=1)

@@ -30,7 +30,7 @@ def test_meta_tensors_give_the_real_shapes(name):
 @pytest.mark.parametrize("name", operator_names())
 def test_no_device_value_is_read_on_the_host(name, monkeypatch):
     """Runs the kernel path itself on fake CUDA tensors, which raise when they are read."""
-    op, args = first_call(name)
+    _, args = first_call(name)
     addresses, launched = {}, []
     monkeypatch.setattr(_launch.Launch, "__call__", lambda self, *_: launched.append(self.device))
     monkeypatch.setattr(

@@ -258,7 +258,7 @@ def test_an_atari_step_takes_at_most_7_5_kb():
 
 
 def test_copies_go_on_alike(backend):
-    buffer, log = filled(5, priority_alpha=0.5, frame_stack=2)
+    buffer, _ = filled(5, priority_alpha=0.5, frame_stack=2)
     used, _ = filled(1, priority_alpha=0.5, frame_stack=2)
     used.load_state_dict(buffer.state_dict())
     copies = [used, copy.deepcopy(buffer), pickle.loads(pickle.dumps(buffer))]
@@ -329,7 +329,7 @@ def test_bad_options(options, error, message):
 
 def test_capacity_that_cannot_be_allocated():
     buffer, frame = ReplayBuffer(10**9, device=DEVICE), np.zeros((1, 1000, 1000), np.uint8)
-    with pytest.raises(torch.OutOfMemoryError, match="1,000,000,000 steps.*GiB"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"1,000,000,000 steps.*GiB"):
         buffer.add(frame, [0], [0], frame, [0], [0])
     assert len(buffer) == 0
 

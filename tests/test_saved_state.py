@@ -1,7 +1,7 @@
 """Saved runs go on exactly, and a file of format version 1 goes on as it did when it was written.
 
-The fixture is `save({"run": run, "next": go_on(run)})`, with `run = make_run()` copied after seven
-calls of `step`. It is never regenerated: a new format gets a fixture of its own beside it.
+The fixture holds a `make_run()` after seven calls of `step`, and what `go_on` gave from there.
+It is never regenerated: a new format gets a fixture of its own beside it.
 """
 
 import pytest

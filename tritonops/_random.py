@@ -34,22 +34,31 @@ def resolve_seed(seed: Any) -> int:
         raise TypeError(f"seed is {seed!r}; give an integer or None") from None
 
 
-def _fold(bits: Any, shift: int) -> Any:
-    moved = bits >> shift
-    moved &= (1 << (64 - shift)) - 1  # `>>` copies the sign bit
-    moved ^= bits
-    return moved
+def _fold(bits: torch.Tensor, shift: int) -> torch.Tensor:
+    return bits ^ ((bits >> shift) & ((1 << (64 - shift)) - 1))  # `>>` copies the sign bit
 
 
-def mix(bits: Any) -> Any:
-    """SplitMix64's output function, on an int64 tensor, or modulo 2**64 on a Python int."""
+def _mix(bits: torch.Tensor) -> torch.Tensor:
+    """SplitMix64's output function."""
     return _fold(_fold(_fold(bits, 30) * FIRST_MIXER, 27) * SECOND_MIXER, 31)
+
+
+def _mix_unsigned(bits: Any) -> Any:
+    """The same in fewer steps, for a Python int below 2**64 or, in place, a uint64 array."""
+    for shift, factor in ((30, FIRST_MIXER % 2**64), (27, SECOND_MIXER % 2**64)):
+        bits ^= bits >> shift
+        bits *= factor
+        if type(bits) is int:
+            bits %= 2**64
+    bits ^= bits >> 31
+    return bits
 
 
 def stream_key(seed: Any, clock: Any) -> Any:
     """Where the draws of one call start. Takes two int64 tensors or two Python ints."""
-    key = mix(mix(seed + GOLDEN) + clock)
-    return signed(key) if isinstance(key, int) else key
+    if isinstance(seed, int):
+        return signed(_mix_unsigned((_mix_unsigned((seed + GOLDEN) % 2**64) + clock) % 2**64))
+    return _mix(_mix(seed + GOLDEN) + clock)
 
 
 def next_key(generator: torch.Tensor) -> Any:
@@ -66,7 +75,12 @@ def next_key(generator: torch.Tensor) -> Any:
 
 def random_bits(key: Any, counter: Any) -> Any:
     """64 random bits for each int64 of `counter`, a tensor or a NumPy array."""
-    return mix(counter * GOLDEN + key)
+    bits = counter * GOLDEN
+    bits += key
+    if isinstance(bits, np.ndarray):
+        _mix_unsigned(bits.view(np.uint64))
+        return bits
+    return _mix(bits)
 
 
 def permutation(length: int, seed: int, epoch: int, device: torch.device) -> torch.Tensor:
@@ -75,5 +89,10 @@ def permutation(length: int, seed: int, epoch: int, device: torch.device) -> tor
     positions: Any = np.arange(length) if on_cpu else torch.arange(length, device=device)
     low = (1 << length.bit_length()) - 1
     # With its position in the low bits each key is unique, so every sort gives the same order.
-    keys = random_bits(stream_key(seed, epoch), positions) & ~low | positions
-    return torch.from_numpy(np.sort(keys) & low) if on_cpu else keys.sort().values & low
+    keys = random_bits(stream_key(seed, epoch), positions)
+    keys &= ~low
+    keys |= positions
+    if not on_cpu:
+        return keys.sort().values & low
+    keys.sort()
+    return torch.from_numpy(keys).bitwise_and_(low)

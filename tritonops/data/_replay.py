@@ -143,7 +143,7 @@ class ReplayBuffer:
         keep: Any = None,
         extras: dict[Any, Any] | None = None,
     ) -> None:
-        """Store one step of every environment whose `keep` is true; each argument leads with them."""
+        """Store a step of each environment whose `keep` is true. The leading dim is `num_envs`."""
         if extras is not None and not isinstance(extras, dict):
             raise TypeError(f"extras is a {type(extras).__name__}; give a dict of fields")
         given = [reward, terminated, truncated] + ([] if keep is None else [keep])
@@ -175,7 +175,7 @@ class ReplayBuffer:
         return Windows(*self._draw(batch_size, whole_number("length", length, 1), True, beta))
 
     def update_priorities(self, key: Any, priorities: Any) -> None:
-        """Set the priorities of sampled steps. Of equal keys the last wins; stale ones are ignored."""
+        """Set sampled steps' priorities. Of equal keys the last wins; stale ones are ignored."""
         alpha = self._options.priority_alpha
         if alpha is None:
             raise ValueError("this buffer has no priorities; make it with priority_alpha")

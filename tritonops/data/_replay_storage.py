@@ -42,7 +42,7 @@ class Group(NamedTuple):
 
     def take(self, nest: Any) -> list[Any]:
         """The values of `nest` in this group's order."""
-        if self.structure.is_leaf() and not isinstance(nest, dict):
+        if not self.paths[0] and not isinstance(nest, dict):
             return [nest]
         fields = flatten(nest, self.name) if nest is not None else None
         found = dict(zip(fields.paths, fields.values)) if fields else {}
@@ -57,7 +57,7 @@ class Group(NamedTuple):
         return [self.name + keystr(path) for path in self.paths]
 
     def build(self, tensors: list[Tensor]) -> Any:
-        return tensors[0] if self.structure.is_leaf() else self.structure.unflatten(tensors)
+        return self.structure.unflatten(tensors) if self.paths[0] else tensors[0]
 
 
 class Storage:

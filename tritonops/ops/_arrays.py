@@ -13,6 +13,15 @@ from torch import Tensor
 
 from tritonops._dtypes import BITS, indexable
 
+_IN_NUMPY = {
+    torch.bool,
+    torch.uint8,
+    torch.float32,
+    torch.float64,
+    torch.complex128,
+    *BITS.values(),
+}
+
 
 def arrays(tensors: Sequence[Tensor]) -> tuple[Any, list[Any]]:
     """The library for these tensors, and its views of them."""
@@ -23,6 +32,10 @@ def arange(length: int, like: Any) -> Any:
     if isinstance(like, np.ndarray):
         return np.arange(length)
     return torch.arange(length, device=like.device)
+
+
+def at_most(array: Any, bound: int) -> Any:
+    return np.minimum(array, bound) if isinstance(array, np.ndarray) else array.clamp(max=bound)
 
 
 def cast(array: Any, dtype: str) -> Any:
@@ -37,8 +50,16 @@ def movable(items: Tensor) -> Any:
     """A view whose rows `xp` can move, whatever the dtype. NumPy also moves rows much faster."""
     if not items.is_cpu:
         return indexable(items)
-    size = items.dtype.itemsize
-    return (items.view(BITS[size]) if size in BITS else items.detach()).numpy()
+    if items.dtype not in _IN_NUMPY:
+        items = items.view(BITS[items.dtype.itemsize])
+    return (items.detach() if items.requires_grad else items).numpy()
+
+
+def take_rows(source: Tensor, index: Any) -> Tensor:
+    """`source[index]` for a contiguous source and an index of `xp` that is in range."""
+    items = movable(source)
+    rows = tensor(items.take(index, 0) if isinstance(items, np.ndarray) else items[index])
+    return rows if rows.dtype == source.dtype else rows.view(source.dtype)
 
 
 def put_rows(target: Any, index: Any, rows: Any, chosen: Any) -> None:

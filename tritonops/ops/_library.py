@@ -48,7 +48,7 @@ def define(
     vmap: Function | None = None,
     draws: bool = False,
 ) -> Function:
-    """Register an operator and return its caller. Every function gets all arguments, by position."""
+    """Register an operator and return its caller. Each function gets all arguments by position."""
     tags = [torch.Tag.pt2_compliant_tag] + [torch.Tag.nondeterministic_seeded] * draws
     name = _library.define(schema, tags=tags)
     op = getattr(torch.ops.tritonops, name).default

@@ -125,7 +125,10 @@ def draw(
         weight = cast((chance.min() / chance) ** beta, "float32")
     else:
         rank = (random_bits(key, each) & (2**63 - 1)) % held
-        env = xp.searchsorted(totals[:-1], rank, side="right") if envs > 1 else 0
+        if xp is not torch and (envs == 1 or held == len(rewards)):  # all hold equally many
+            env = rank // steps
+        else:
+            env = xp.searchsorted(totals[:-1], rank, side="right")
         added = cursors[ADDED][env]
         first = added - totals[env] + rank
         weight = cast(each >= 0, "float32")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tritonops._random import next_key, random_bits
-from tritonops.ops._arrays import arange, arrays, cast, movable, put_rows, tensor
+from tritonops.ops._arrays import arange, arrays, at_most, cast, movable, put_rows, tensor
 
 OCCUPIED, BAD_ROW = 2, 3  # places in `state`
 
@@ -30,7 +30,7 @@ def check_labels(labels: Tensor, label_start: int, rings: int | None) -> None:
         return
     end = 2**62 if rings is None else label_start + rings
     values = (labels.double() if labels.is_floating_point() else labels).numpy()
-    low, high = values.min().item(), values.max().item()
+    low, high = values[values.argmin()].item(), values[values.argmax()].item()  # quicker than min
     if label_start <= low and high < end and (values.dtype.kind != "f" or not (values % 1).any()):
         return
     row = int(whole_labels(labels, label_start, end)[1].byte().argmin())
@@ -97,15 +97,16 @@ def sample(
     if not rows:
         return rings.reshape(0, slots), rings >= 0
     xp, (counts, occupied, state) = arrays(counters)
-    bits = random_bits(next_key(counters[2]), arange(slots * rows, rings).reshape(slots, rows))
-    good, held = rings >= 0, counts[rings].clip(max=size)
+    places = arange(slots * rows, rings).reshape(slots, rows)
+    bits = random_bits(next_key(counters[2]), places)
+    good, held = rings >= 0, at_most(counts[rings], size)
 
     filled = state[OCCUPIED : OCCUPIED + 1]
     rivals = filled - xp.sign(held)
-    drawn = xp.broadcast_to(rivals, bits.shape) * good > 0
+    drawn = (rivals > 0) & good & (places >= rows)
     rival = occupied[_below(bits >> 32, rivals)]
     rival = xp.where(rival == rings, occupied[filled - 1], rival)
-    entry = rival * size + _below(bits, counts[rival].clip(max=size))
+    entry = rival * size + _below(bits, at_most(counts[rival], size))
 
     if positive_step:
         own = rings * 0 - 1 if entries is None else arrays([entries])[1][0]
@@ -114,7 +115,6 @@ def sample(
         peer += (own >= 0) & (peer >= own)
         for table, value in ((entry, peer), (rival, rings), (drawn, good & (peers > 0))):
             table[1, ::positive_step] = value[::positive_step]
-    drawn[0] = False
     valid = drawn[1:].all(0)
 
     target, anchors, chosen = movable(out), movable(data), xp.where(drawn, entry, 0)[1:]

@@ -8,15 +8,11 @@ import torch
 from torch import Tensor
 
 from tritonops import kernels
-from tritonops._dtypes import ELEMENTS
+from tritonops._dtypes import BITS, ELEMENTS
 from tritonops._layout import Layout, allocate, cached, dense, layout_of, outline_of
 from tritonops.ops import _reduction
-from tritonops.ops._arrays import movable
 from tritonops.ops._library import Gradient, batch_first, define
 from tritonops.ops._reduction import Dims, dim_list, reduced_dims
-
-_IEEE = ("float", "bfloat")
-_SMALL_BYTES = 2**22  # up to here NumPy's integer maximum is used; above it torch's threads pay
 
 
 def max_abs(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -28,8 +24,11 @@ def max_abs(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 
 def _from_bits(x: Tensor, dims: tuple[int, ...], out: Tensor) -> Tensor:
-    """As signed integers the bits of positive floats are greatest, and as unsigned the negative."""
-    signed, peaks = movable(x), movable(out)
+    """For 16-bit floats, which a CPU compares slowly.
+
+    As signed integers the bits of positive floats are greatest, and as unsigned the negative.
+    """
+    signed, peaks = (t.view(BITS[x.itemsize]).numpy() for t in (x, out))
     unsigned = signed.view(f"u{signed.itemsize}").max(dims, keepdims=True).view(signed.dtype)
     unsigned &= (1 << 8 * signed.itemsize - 1) - 1
     np.maximum(signed.max(dims, keepdims=True), unsigned, out=peaks.reshape(unsigned.shape))
@@ -39,16 +38,21 @@ def _from_bits(x: Tensor, dims: tuple[int, ...], out: Tensor) -> Tensor:
 def _reference(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
     key = None if dim is None else tuple(dim)
     layout, dims = _reduction.cached_result("max_abs", outline_of(x), key, keepdim)
-    if x.is_cpu and 0 < x.nbytes <= _SMALL_BYTES and dims and ELEMENTS[x.dtype].family in _IEEE:
+    if x.is_cpu and x.dtype in (torch.float16, torch.bfloat16) and dims and x.numel():
         return _from_bits(x, dims, allocate(layout))
-    values, out = _reduction.comparable(x), allocate(layout)
+    values = _reduction.comparable(x)
     # Two passes that only read are faster than one that writes `abs`, and need no memory.
     low, high = values.amin(dims, keepdim), values.amax(dims, keepdim)
     if x.is_floating_point():
-        return out.copy_(torch.maximum(low.abs_(), high.abs_()))
+        peaks = torch.maximum(low.neg_(), high, out=low).abs_()  # `abs_` for the sign of zero
+        return (
+            peaks
+            if (peaks.dtype, peaks.stride()) == (x.dtype, layout.strides)
+            else allocate(layout).copy_(peaks)
+        )
     if x.dtype == torch.uint64:  # `comparable` has moved it down by 2**63
-        return out.copy_(high.clamp_(max=-1) ^ -(2**63))
-    return out.copy_(torch.maximum(-low.long().clamp_(min=1 - 2**63), high.long()))
+        return allocate(layout).copy_(high.clamp_(max=-1) ^ -(2**63))
+    return allocate(layout).copy_(torch.maximum(-low.long().clamp_(min=1 - 2**63), high.long()))
 
 
 def _with_dims(tensor: Tensor, shape: Any, dims: tuple[int, ...]) -> Tensor:

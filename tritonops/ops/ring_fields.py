@@ -16,10 +16,9 @@ from tritonops._dtypes import indexable, kernels_can_cast
 from tritonops._layout import Layout, allocate, cached, dense, layout_of, outline_of
 from tritonops._ring import Ring
 from tritonops.ops import _ring_reference as reference
-from tritonops.ops._arrays import arange, arrays, movable, put_rows, tensor
+from tritonops.ops._arrays import arange, arrays, movable, put_rows, take_rows
 from tritonops.ops._converting import convert_into, kernels_can_convert
 from tritonops.ops._library import define
-from tritonops.ops.gather import select_rows
 
 Layouts = tuple[Layout, ...]
 OBS, NEXT_OBS, REST = 0, 1, 2  # lines of an index
@@ -126,15 +125,14 @@ def _read_fake(stores: list[Tensor], rows: Tensor, *options: Any) -> list[Tensor
 def _read_reference(stores: list[Tensor], rows: Tensor, frames: int, *options: Any) -> list[Tensor]:
     sources = _cached_sources(tuple(map(outline_of, stores)), rows.shape[1], frames, *options)
     xp, (index,) = arrays([rows])
-    missing = None if xp is not torch and index.min() >= 0 else rows[REST] < 0
-    lines = list(index if missing is None else index.clip(min=0))
-    if frames > 1:  # frame by frame: torch is slow on the overlapping view
-        lines[:REST] = [(line[:, None] + arange(frames, line)).reshape(-1) for line in lines[:REST]]
+    missing = None if xp is not torch and index[REST, index[REST].argmin()] >= 0 else rows[REST] < 0
+    index = index if missing is None else index.clip(min=0)
     outs = []
-    for number, line, source, layout, convert in sources:
-        out = select_rows(stores[number], tensor(lines[line]))
-        if frames > 1 and line != REST:
-            out = out.view(rows.shape[1], *source.shape[1:])
+    for number, line, _, layout, convert in sources:
+        chosen = index[line]
+        if frames > 1 and line != REST:  # frame by frame: `take` would copy the overlapping view
+            chosen = chosen[:, None] + arange(frames, chosen)
+        out = take_rows(stores[number], chosen)
         outs.append(convert_into(allocate(layout), out, convert) if convert else out)
         if missing is not None:
             indexable(outs[-1]).masked_fill_(missing.view(-1, *[1] * (out.dim() - 1)), 0)
