@@ -250,6 +250,11 @@ def test_state_that_does_not_fit_is_refused():
             other.load_state_dict(state | change)
 
 
+def test_a_moved_layer_refuses_a_batch_from_elsewhere():
+    with pytest.raises(ValueError, match="but the cache is on meta"):
+        DataSequence(num_labels=2).to("meta")(R(2), R(2))
+
+
 def test_module_methods(backend):
     layer = DataSequence(1, 3, num_labels=2)
     with torch.inference_mode():

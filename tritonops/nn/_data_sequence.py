@@ -67,7 +67,7 @@ class DataSequence(torch.nn.Module):
             raise ValueError(f"balance_matches=True makes pairs, so it needs k=0, but k is {k}")
         self.balance_matches = self.k == 0 if balance_matches is None else bool(balance_matches)
         self.output_labels = output_labels
-        self._follows_data = True  # until its first batch, a layer goes to that batch's device
+        self._follows_data = True  # a layer that was not moved goes to its first batch's device
         empty = torch.empty(0, dtype=torch.int64, device="cpu")
         state = torch.tensor([resolve_seed(seed), 0, 0, 0], device="cpu")
         self._adopt(empty.new_empty(0, self.cache_size, dtype=torch.float32), empty, empty, state)
@@ -146,7 +146,7 @@ class DataSequence(torch.nn.Module):
             whole, good = whole_labels(labels.cpu().flatten(), self.label_start, 2**62)
             rings = int(whole[good].max()) - self.label_start + 1 if good.any() else 1
             rings = held if rings <= held else max(rings, int(held * _GROWTH))
-        device = data.device if self._follows_data else self._state.device
+        device = data.device if self._follows_data and self._state.is_cpu else self._state.device
         if rings == held and device == self._state.device:
             return self._tensors()
         like = self._cache[0] if held else data

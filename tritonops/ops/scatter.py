@@ -84,7 +84,10 @@ def _reference(fields: list[Tensor], index: Tensor, rows: list[Tensor], unique: 
     for field, row, shape in zip(fields, rows, shapes):
         row = row.to(field.dtype).expand(shape)
         row = row if winners is None else select_rows(row, winners)
-        movable(field)[index.numpy() if index.is_cpu else index] = movable(row)
+        if index.is_cpu:
+            movable(field)[index.numpy()] = movable(row)
+        else:  # unlike assignment, this refuses a negative index
+            movable(field).index_copy_(0, index, movable(row))
 
 
 @cached
