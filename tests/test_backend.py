@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -43,7 +44,7 @@ def test_plain_calls_skip_the_dispatcher_and_observed_ones_do_not(monkeypatch):
     with torch.profiler.profile() as profile:
         tritonops.max_abs(x)
     assert "tritonops::max_abs" in [event.name for event in profile.events()]
-    assert "tritonops::argmin" in str(torch.jit.trace(lambda x: tritonops.argmin(x), x).graph)
+    assert "tritonops.argmin" in make_fx(lambda x: tritonops.argmin(x))(x).code
 
     monkeypatch.setattr(torch.ops.tritonops.argmax.default, "_op", None)
     for context in (torch.enable_grad(), torch.inference_mode(), torch.autocast(DEVICE.type)):
@@ -54,7 +55,7 @@ def test_plain_calls_skip_the_dispatcher_and_observed_ones_do_not(monkeypatch):
 def test_wrong_types():
     for call, message in [
         (lambda: tritonops.argmax(R(2), 0.0), "dim is 0.0"),
-        (lambda: tritonops.strided_copy([1, 2]), "argument 'src'.* 'list'"),
+        (lambda: tritonops.strided_copy([1, 2]), "argument 'src'.* 'list"),
         (lambda: tritonops.strided_copy(R(2), dtype="half"), "argument 'dtype'"),
         (lambda: tritonops.concat(R(2, 2)), "tensors is a Tensor"),
     ]:

@@ -195,9 +195,10 @@ def test_bad_arguments(call, error, message):
 
 
 @pytest.mark.no_launch
+@pytest.mark.filterwarnings("ignore:An output")
 def test_a_refused_out_keeps_its_shape():
     out = R(3)
-    for inputs in ([R(2, 3), R(2, 4)], [R(5).requires_grad_()]):
+    for inputs in ([R(1).expand(10**13)], [R(2, 3), R(2, 4)], [R(5).requires_grad_()]):
         with pytest.raises(RuntimeError):
             concat(inputs, out=out)
         assert_same(out, R(3))

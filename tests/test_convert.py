@@ -113,6 +113,7 @@ def test_it_is_a_value():
         ({"mean": "imagenet"}, TypeError, "give a number"),
         ({"mean": [0] * 257}, ValueError, "1 to 256"),
         ({"layout": "NHWC"}, ValueError, "choose 'CHW' or 'HWC'"),
+        ({"channels": 3}, TypeError, "channels is 3"),
         ({"channels": (-1,)}, ValueError, "from 0 up"),
         ({"channels": (3,)}, ValueError, r"fields\[0\] .* reads channel 3 of 3"),
         ({"mean": (1, 2)}, ValueError, "2 values of mean for 3 channels"),

@@ -116,6 +116,7 @@ def castable_values(source, target):
         3.4e38,
         1e-40,
     ]
+    edges += [1 + 2**-8 + 2**-30, -1 - 3 * 2**-8 + 2**-30, 2**-25 + 2**-60, 1e300, 1e-300]
     edges = tensor([*edges, torch.inf, -torch.inf, torch.nan, -1, 127, 256], torch.float64)
     values = noise(256, dtype=source)
     if not source.is_floating_point:

@@ -250,6 +250,19 @@ def test_state_that_does_not_fit_is_refused():
             other.load_state_dict(state | change)
 
 
+def test_a_discovered_range_loads_into_a_fixed_one(backend):
+    layer = DataSequence(1, 2)
+    for top in (7, 8):
+        layer(R(3), tensor([0, 1, top]))
+    with torch.inference_mode():
+        fixed = DataSequence(1, 2, num_labels=9)
+    fixed.reset()
+    fixed.load_state_dict(layer.state_dict())
+    assert_same(fixed(R(3), R(3)), layer(R(3), R(3)))
+    with pytest.raises(RuntimeError, match="num_labels is 8"):
+        DataSequence(1, 2, num_labels=8).load_state_dict(layer.state_dict())
+
+
 def test_a_moved_layer_refuses_a_batch_from_elsewhere():
     with pytest.raises(ValueError, match="but the cache is on meta"):
         DataSequence(num_labels=2).to("meta")(R(2), R(2))

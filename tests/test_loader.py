@@ -59,6 +59,13 @@ def test_the_data_is_kept_once_and_batches_are_copies(backend):
     assert rows(loader) == [[9, 1, 2, 3]]
 
 
+def test_both_of_numpys_names_for_uint64(on_torch):
+    for dtype in (np.uint64, np.ulonglong):
+        assert rows(DeviceDataLoader(np.array([2**63], dtype))) == [[2**63]]
+    with pytest.raises(TypeError, match="data is an array of float"):
+        DeviceDataLoader(np.ones(1, np.longdouble))
+
+
 def test_drop_last(on_torch):
     assert rows(DeviceDataLoader(R(5), 2)) == [[0, 1], [2, 3], [4]]
     assert rows(DeviceDataLoader(R(5), 2, drop_last=True)) == [[0, 1], [2, 3]]

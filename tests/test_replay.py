@@ -1,7 +1,7 @@
 import copy
 import itertools
 import pickle
-from collections import Counter
+from collections import Counter, namedtuple
 
 import numpy as np
 import pytest
@@ -312,6 +312,7 @@ def test_a_bad_step_changes_nothing(backend, change, error, message):
     [
         ({"capacity": 5, "n_step": 3}, ValueError, "2 steps; n_step=3"),
         ({"capacity": 1}, ValueError, "0 steps"),
+        ({"gamma": None}, TypeError, "gamma is None"),
         ({"gamma": 1.5}, ValueError, "gamma is 1.5"),
         ({"frame_stack": 2}, ValueError, r"obs\['a'\] .* frame_stack=2"),
         (
@@ -327,6 +328,12 @@ def test_bad_options(options, error, message):
         ReplayBuffer(**{"capacity": 8, "num_envs": 2} | options).add(**STEP)
 
 
+def test_a_named_tuple_is_refused_since_a_file_could_not_restore_it():
+    with pytest.raises(TypeError, match=r"extras\['state'\]\.h is in a named tuple"):
+        extras = {"state": namedtuple("State", "h")([1, 2])}
+        ReplayBuffer(8, num_envs=2).add(**STEP | {"extras": extras})
+
+
 def test_capacity_that_cannot_be_allocated():
     buffer, frame = ReplayBuffer(10**9, device=DEVICE), np.zeros((1, 1000, 1000), np.uint8)
     with pytest.raises(torch.OutOfMemoryError, match=r"1,000,000,000 steps.*GiB"):
@@ -340,7 +347,11 @@ def test_state_that_does_not_fit_changes_nothing():
         other = filled(1, steps=5)[0].state_dict()
     damaged = state | {"ring": state["ring"] | {"cursors": -state["ring"]["cursors"]}}
     before = copy.deepcopy(buffer.state_dict())
-    for bad, message in ((other, "steps is 5"), (damaged, "damaged"), ({}, "not the state_dict")):
+    for bad, message in (
+        (other, "num_envs is 5"),
+        (damaged, "damaged"),
+        ({}, "not the state_dict"),
+    ):
         with pytest.raises(ValueError, match=message):
             buffer.load_state_dict(bad)
     torch.testing.assert_close(buffer.state_dict(), before, rtol=0, atol=0)

@@ -95,6 +95,14 @@ def test_scatter_broadcasts_and_casts():
     assert field.tolist() == [[7, 8, 9], [3, 4, 5], [6, 7, 8], [7, 8, 9]]
 
 
+def test_a_broadcast_row_is_not_multiplied_in_memory():
+    field, index = R(2, 256), torch.zeros(2000, dtype=torch.int64, device=DEVICE)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        scatter_rows_([field], index, [-R(256)])
+    assert max(event.cpu_memory_usage for event in profile.events()) < 2000 * 256
+    assert_same(field[0], -R(256))
+
+
 def test_scatter_reads_before_it_writes():
     a, b = R(3, 600), -R(3, 600)
     scatter_rows_([a, b], tensor([1, 2, 0]), [b, a])
@@ -153,6 +161,8 @@ def test_index_out_of_range(bad, shape):
         (lambda: gather_rows([R(3)], tensor([True])), IndexError, "integer dtype"),
         (lambda: gather_rows([R(3)], tensor([[0]])), IndexError, r"shape \(1, 1\)"),
         (lambda: gather_rows([R(3), R()], tensor([0])), IndexError, r"fields\[1\] is 0-dim"),
+        (lambda: gather_rows([np.ones(3)], [0]), TypeError, "fields holds a ndarray"),
+        (lambda: scatter_rows_([R(3)], [0], [0.0]), TypeError, "rows holds a float"),
         (lambda: gather_rows(R(3), tensor([0])), TypeError, "list of tensors"),
         (lambda: gather_rows([R(3)], tensor([0]), convert=[]), ValueError, "each of 1 fields"),
         (lambda: scatter_rows_([R(3)], tensor([0]), []), ValueError, "0 tensors for 1 fields"),

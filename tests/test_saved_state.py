@@ -72,6 +72,19 @@ def test_a_refused_load_leaves_every_part_as_it_was(tmp_path, steps):
         tritonops.save(run | {"last": ReplayBuffer(5)}, tmp_path / "run")
         for each in [ours, twin] * steps:
             go_on(each)
-        with pytest.raises(ValueError, match="steps is 5"):
+        with pytest.raises(ValueError, match="num_envs is 5"):
             tritonops.load(tmp_path / "run", into=ours | {"last": ReplayBuffer(6)})
         assert_same(go_on(ours), go_on(twin))
+
+
+def test_running_out_of_memory_is_not_blamed_on_the_file(tmp_path):
+    class Hungry(torch.nn.Linear):
+        def load_state_dict(self, state):
+            torch.empty(10**13)
+
+    path = tmp_path / "run"
+    tritonops.save(torch.nn.Linear(1, 1), path)
+    with pytest.raises(torch.OutOfMemoryError, match=r"cannot save .*run"):
+        tritonops.save(torch.zeros(1).expand(10**13), path)
+    with pytest.raises(torch.OutOfMemoryError, match=r"cannot load .*run"):
+        tritonops.load(path, into=Hungry(1, 1))

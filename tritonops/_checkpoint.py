@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tritonops._checkpoint_restore import restore
 from tritonops._checkpoint_tree import AS_PAIRS, MAX_RANK, decode, encode
-from tritonops._host import allocating
+from tritonops._host import allocating, is_out_of_memory
 from tritonops.ops.copy import strided_copy
 
 FORMAT_VERSION = 1
@@ -88,11 +88,13 @@ def _blaming(action: str, path: str | os.PathLike[str]) -> Iterator[None]:
     name = os.fspath(path)
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except OSError as error:
         raise OSError(error.errno, f"cannot {action}: {error.strerror or error}", name) from error
-    except (SafetensorError, TypeError, ValueError, RuntimeError) as error:
+    except (SafetensorError, TypeError, ValueError, RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):  # no ValueError, which would say that the file is bad
+            raise torch.OutOfMemoryError(
+                f"cannot {action} {name}: out of memory ({error})"
+            ) from error
         if isinstance(error, SafetensorError) and (io := re.search(r"os error (\d+)", str(error))):
             code = int(io[1])
             raise OSError(code, f"cannot {action}: {os.strerror(code)}", name) from error

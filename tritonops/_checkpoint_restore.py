@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_leaves
 
 from tritonops._checkpoint_tree import MAX_DEPTH, Trail, has_state, label, spell
+from tritonops._host import is_out_of_memory
 from tritonops._layout import outline_of
 from tritonops.ops._checks import check_writable
 
@@ -44,7 +45,7 @@ def restore(into: Any, state: Any, device: torch.device) -> Any:
                 undo()
             except Exception as failure:
                 error.add_note(f"{name} then refused its own earlier state: {failure}")
-        if not isinstance(error, Exception) or isinstance(error, torch.OutOfMemoryError):
+        if not isinstance(error, Exception) or is_out_of_memory(error):
             raise
         cause = "; ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
         raise ValueError(f"{where} does not match the file ({cause})") from error

@@ -153,8 +153,6 @@ class _Encoder:
 
     def _store(self, value: Any, trail: Trail) -> str:
         where = spell("obj", trail)
-        if isinstance(value, np.ndarray) and value.dtype.char in "gG":
-            raise TypeError(f"{where} is an array of {value.dtype}; use at most 64-bit floats")
         tensor = as_tensor(value, where)
         element(tensor.dtype, f"the dtype of {where}")
         if tensor.dim() > MAX_RANK:

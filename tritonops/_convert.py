@@ -7,6 +7,7 @@ from math import isfinite
 from operator import index
 from typing import Any
 
+import numpy as np
 import torch
 
 from tritonops._dtypes import ELEMENTS
@@ -15,9 +16,14 @@ from tritonops._layout import Layout, cached, dense
 MAX_CHANNELS = 256  # per-channel values are compiled into the kernel
 
 
+def _listed(value: Any) -> Any:
+    """The values of a tensor, an array or anything like one."""
+    return (value if isinstance(value, torch.Tensor) else np.asarray(value)).flatten().tolist()
+
+
 def _floats(name: str, value: Any) -> tuple[float, ...]:
     try:  # in plain Python, since a Convert is also made while torch is tracing
-        plain = value.flatten().tolist() if hasattr(value, "flatten") else value
+        plain = value if isinstance(value, (int, float, list, tuple)) else _listed(value)
         values = [float(each) for each in (plain if isinstance(plain, Sequence) else [plain])]
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} is {value!r}; give a number, or one for each channel") from error
@@ -52,7 +58,7 @@ class Convert:
 
     def __post_init__(self) -> None:
         if self.dtype not in ELEMENTS or not ELEMENTS[self.dtype].floating:
-            raise TypeError(f"dtype is {self.dtype}; Convert needs a floating dtype")
+            raise TypeError(f"dtype is {self.dtype}; Convert needs a floating dtype of torch")
         if self.layout not in ("CHW", "HWC"):
             raise ValueError(f"layout is {self.layout!r}; choose 'CHW' or 'HWC'")
         formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
@@ -63,7 +69,10 @@ class Convert:
             raise ValueError(f"scale has {len(scale)} values; give one, and the rest through std")
         if 0.0 in std:
             raise ValueError(f"std is {self.std!r}; it cannot be zero")
-        channels = None if self.channels is None else tuple(map(index, self.channels))
+        try:
+            channels = None if self.channels is None else tuple(map(index, self.channels))
+        except TypeError:
+            raise TypeError(f"channels is {self.channels!r}; give a tuple of indices") from None
         if channels is not None and not (0 < len(channels) <= MAX_CHANNELS and min(channels) >= 0):
             raise ValueError(f"channels is {channels}; give 1 to {MAX_CHANNELS} indices from 0 up")
         plain = {

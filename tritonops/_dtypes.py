@@ -57,7 +57,7 @@ BITS: dict[int, torch.dtype] = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8
 def element(dtype: torch.dtype, name: str = "dtype") -> Element:
     """The table's row for `dtype`; `name` is the argument to blame if there is none."""
     if dtype not in ELEMENTS:
-        raise TypeError(f"{name} is {dtype}; use a bool, integer, floating or complex dtype")
+        raise TypeError(f"{name} is {dtype}; use a bool, integer, floating or complex torch dtype")
     return ELEMENTS[dtype]
 
 

@@ -20,9 +20,13 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
         array = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} cannot be read as an array: {error}") from error
-    if array.dtype.kind not in "biufc":
-        held = f"an array of {array.dtype}" if array is value else f"a {type(value).__name__}"
-        raise TypeError(f"{name} is {held}; give a tensor or an array of numbers")
+    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
+        held = "an array" if array is value else f"a {type(value).__name__} that reads as an array"
+        raise TypeError(
+            f"{name} is {held} of {array.dtype}; give numbers of one type, of up to 64 bits"
+        )
+    if array.dtype.char == "Q":  # torch knows only one of NumPy's two names for uint64
+        array = array.view(array.dtype.str)
     odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
     if odd_strides or not (array.dtype.isnative and array.flags.aligned):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
@@ -76,6 +80,13 @@ def whole_number(name: str, value: Any, least: int, most: int = 2**63 - 1) -> in
     return number
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch's CPU allocator and its mmap have no exception type of their own."""
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    return isinstance(error, RuntimeError) and "allocate memory" in str(error)
+
+
 @contextmanager
 def allocating(what: str, size: int, device: torch.device, advice: str) -> Iterator[None]:
     """Turn a failed allocation of `size` bytes into an error that says what it was for."""
@@ -86,7 +97,7 @@ def allocating(what: str, size: int, device: torch.device, advice: str) -> Itera
         if device.type == "cpu":  # the system grants too much in parts, and kills on its first use
             torch.empty(size, dtype=torch.uint8, device=device)
         yield
-    except RuntimeError as error:  # the CPU allocator has no exception type of its own
-        if isinstance(error, torch.OutOfMemoryError) or "alloc" in str(error):
+    except RuntimeError as error:
+        if is_out_of_memory(error):
             raise torch.OutOfMemoryError(message) from error
         raise

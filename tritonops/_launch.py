@@ -211,7 +211,7 @@ class Launch:
             )
         arguments = _map(_interpreted, self.variant.types, per_call + self.fixed)
         # A GPU overflows and makes NaN in silence.
-        with _loading, _lean_interpreter(), np.errstate(all="ignore"):
+        with _loading, _mended_interpreter(), np.errstate(all="ignore"):
             self.variant.kernel[(self.programs,)](*arguments)
 
 
@@ -225,13 +225,18 @@ def _interpreted(type_name: str, value: Any) -> Any:
 
 
 @contextmanager
-def _lean_interpreter() -> Iterator[None]:
-    """Spare the interpreter most of its time, which goes into work that has no effect here.
+def _mended_interpreter() -> Iterator[None]:
+    """Spare the interpreter most of its time, and one fault.
 
     It swaps in its builtins again for each nested call, and computes overflow checks that it drops.
+    And it broadcasts a comparison of scalars in the type of their operands, which is no mask.
     """
     builder, patched = interpreter.interpreter_builder, set()
-    patch_lang, options = interpreter._patch_lang, builder.options
+    before = patch_lang, options, splat = (
+        interpreter._patch_lang,
+        builder.options,
+        builder.create_splat,
+    )
 
     def patch_once(function: Any) -> Any:
         modules = ("tl" in function.__globals__, "core" in function.__globals__)
@@ -239,8 +244,15 @@ def _lean_interpreter() -> Iterator[None]:
             patched.add(modules)
             return patch_lang(function)
 
-    interpreter._patch_lang, builder.options = patch_once, replace(options, sanitize_overflow=False)
+    def typed_splat(block_type: Any, scalar: Any) -> Any:
+        is_mask = scalar.data.dtype == bool
+        return splat(
+            block_type, interpreter.TensorHandle(scalar.data, tl.int1) if is_mask else scalar
+        )
+
+    mended = patch_once, replace(options, sanitize_overflow=False), typed_splat
+    interpreter._patch_lang, builder.options, builder.create_splat = mended
     try:
         yield
     finally:
-        interpreter._patch_lang, builder.options = patch_lang, options
+        interpreter._patch_lang, builder.options, builder.create_splat = before

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from tritonops._interop import readable, reading
 from tritonops._random import TICK, resolve_seed
 from tritonops._ring import Draws, Ring
 from tritonops.data._fields import describe, flatten
-from tritonops.data._replay_storage import Options, Storage
+from tritonops.data._replay_storage import OPTION_NAMES, Options, Storage
 from tritonops.ops.ring import (
     BAD_PRIORITY,
     EMPTY,
@@ -55,6 +56,8 @@ class Windows(NamedTuple):
 
 
 def _bounded(name: str, value: Any, most: float) -> float:
+    if not isinstance(value, (int, float, np.number)):
+        raise TypeError(f"{name} is {value!r}; give a number")
     if not 0 <= value <= most:
         raise ValueError(f"{name} is {value}; it must be from 0 to {most}")
     return float(value)
@@ -217,7 +220,9 @@ class ReplayBuffer:
         for name, ours in self._options._asdict().items():
             if (theirs := state["options"].get(name)) != ours:
                 raise ValueError(
-                    f"state is from another buffer: there {name} is {theirs}, here {ours}"
+                    "state is from another buffer: there "
+                    f"{OPTION_NAMES.get(name, name)} is {theirs}, "
+                    f"and here {ours}"
                 )
         _check_alike(["state"], [state["state"]], [self._state])
         if int(state["state"][1]) % TICK:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr
+from torch.utils._pytree import GetAttrKey, keystr
 
 from tritonops import _ring
 from tritonops._convert import converted, encode
@@ -25,6 +25,12 @@ class Options(NamedTuple):
     priority_alpha: float | None
 
 
+OPTION_NAMES = {
+    "steps": "capacity // num_envs",
+    "frames": "frame_stack (1 for share_next_obs, 0 for neither)",
+}
+
+
 class Group(NamedTuple):
     """The fields of one argument of `add`."""
 
@@ -36,6 +42,9 @@ class Group(NamedTuple):
     @staticmethod
     def of(nest: Any, name: str) -> "Group":
         fields = flatten(nest, name)
+        for each, path in zip(fields.names, fields.paths):
+            if any(isinstance(key, GetAttrKey) for key in path):  # a saved file has no classes
+                raise TypeError(f"{each} is in a named tuple or a class; use a dict or a tuple")
         tensors = [readable(value, each) for each, value in zip(fields.names, fields.values)]
         models = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
         return Group(name, fields.structure, fields.paths, models)

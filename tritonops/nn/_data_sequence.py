@@ -68,9 +68,12 @@ class DataSequence(torch.nn.Module):
         self.balance_matches = self.k == 0 if balance_matches is None else bool(balance_matches)
         self.output_labels = output_labels
         self._follows_data = True  # a layer that was not moved goes to its first batch's device
-        empty = torch.empty(0, dtype=torch.int64, device="cpu")
-        state = torch.tensor([resolve_seed(seed), 0, 0, 0], device="cpu")
-        self._adopt(empty.new_empty(0, self.cache_size, dtype=torch.float32), empty, empty, state)
+        with torch.inference_mode(False):
+            empty = torch.empty(0, dtype=torch.int64, device="cpu")
+            state = torch.tensor([resolve_seed(seed), 0, 0, 0], device="cpu")
+            self._adopt(
+                empty.new_empty(0, self.cache_size, dtype=torch.float32), empty, empty, state
+            )
 
     def forward(self, data: Any, labels: Any) -> Sequences:
         """`data` is (N, ...) and `labels` holds N whole numbers; both may have any dtype."""
@@ -138,6 +141,8 @@ class DataSequence(torch.nn.Module):
     def _with_room(self, data: Tensor, labels: Tensor) -> Any:
         """The state, or a larger copy of it if this batch needs one."""
         element(data.dtype, "the dtype of data")
+        if data.layout != torch.strided:
+            raise TypeError(f"data is {data.layout}; give a dense tensor")
         if labels.is_complex():
             raise TypeError(f"labels is {labels.dtype}; give whole numbers in a real dtype")
         check_labels(labels.flatten(), self.label_start, self.num_labels)
@@ -190,6 +195,11 @@ class DataSequence(torch.nn.Module):
             missing_keys += missing
             return
         *tensors, label_start = (state_dict[key] for key in keys)
+        spare = slice(self.num_labels, None)
+        if self.num_labels and all(t.dim() for t in tensors) and not tensors[1][spare].any():
+            tensors[:3] = (
+                t[: self.num_labels] for t in tensors[:3]
+            )  # a cache grows past its labels
         if misfit := self._misfit(tensors, int(label_start)):
             error_msgs.append(f"{prefix}cache does not fit this DataSequence: {misfit}")
         elif all(

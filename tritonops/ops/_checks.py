@@ -19,6 +19,15 @@ def wrap_dim(dim: int, rank: int) -> int:
     return dim % rank
 
 
+def check_tensor_list(name: str, tensors: object) -> None:
+    """The schema would not say which item is wrong, and lets None pass."""
+    if not isinstance(tensors, (list, tuple)):
+        raise TypeError(f"{name} is a {type(tensors).__name__}; give a list of tensors")
+    for item in tensors:
+        if not isinstance(item, torch.Tensor):
+            raise TypeError(f"{name} holds a {type(item).__name__}; give a list of tensors")
+
+
 def check_alike(name: str, layouts: Sequence[Layout], device: torch.device, other: str) -> None:
     """Each of `layouts` has a supported dtype, and is on the `device` of the argument `other`."""
     for i, layout in enumerate(layouts):

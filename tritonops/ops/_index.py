@@ -9,13 +9,12 @@ from torch import Tensor
 from tritonops._dtypes import ELEMENTS
 from tritonops._host import as_tensor, upload
 from tritonops._layout import Layout
-from tritonops.ops._checks import check_alike
+from tritonops.ops._checks import check_alike, check_tensor_list
 
 
 def take_index(fields: Sequence[Tensor], index: Any) -> Tensor:
     """`index` as a tensor beside the fields. One from the host is checked before it goes up."""
-    if isinstance(fields, Tensor):
-        raise TypeError("fields is a tensor; give a list of tensors, such as [field]")
+    check_tensor_list("fields", fields)
     if not isinstance(index, Tensor):
         index = as_tensor(index, "index")
         index = index if index.numel() else index.long()  # NumPy reads [] as floats

@@ -19,7 +19,13 @@ from tritonops._layout import (
     outline_of,
     suggested_format,
 )
-from tritonops.ops._checks import check_alike, check_writable, intersect, wrap_dim
+from tritonops.ops._checks import (
+    check_alike,
+    check_tensor_list,
+    check_writable,
+    intersect,
+    wrap_dim,
+)
 from tritonops.ops._library import Gradient, Wanted, batch_first, define
 from tritonops.ops.copy import cast_gradient, strided_copy
 
@@ -55,13 +61,9 @@ def stack(
 
 
 def _check_sequence(tensors: Any, empty_error: type[Exception]) -> None:
-    if not isinstance(tensors, (list, tuple)):
-        raise TypeError(f"tensors is a {type(tensors).__name__}; give a list or tuple of tensors")
+    check_tensor_list("tensors", tensors)
     if not tensors:
         raise empty_error("tensors is empty; expected a non-empty list of tensors")
-    for tensor in tensors:
-        if tensor is None:  # a schema lets None pass for a tensor
-            raise TypeError("tensors holds None; give a list or tuple of tensors")
 
 
 def _is_skipped(layout: Layout) -> bool:
@@ -292,6 +294,11 @@ def _join_out(out: Tensor, tensors: Any, dim: int, dtype: Any, stacked: bool) ->
         refused = torch.is_grad_enabled() and any(t.requires_grad for t in (out, *tensors))
         if tuple(out.shape) != result.shape and not refused:
             tensors = _apart(out, tensors)
-            _maybe_resize_out(out, result.shape, suggested_format(result))
+            before = (out.shape, out.stride())
+            try:
+                _maybe_resize_out(out, result.shape, suggested_format(result))
+            except RuntimeError:  # `resize_` sets the shape first, and leaves it without memory
+                out.as_strided_(*before)
+                raise
     _into(out, tensors, dim, dtype, stacked)
     return out

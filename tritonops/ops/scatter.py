@@ -10,7 +10,13 @@ from tritonops import kernels
 from tritonops._dtypes import kernels_can_cast
 from tritonops._layout import Layout, cached, layout_of, outline_of
 from tritonops.ops._arrays import movable
-from tritonops.ops._checks import check_alike, check_broadcast, check_writable, intersect
+from tritonops.ops._checks import (
+    check_alike,
+    check_broadcast,
+    check_tensor_list,
+    check_writable,
+    intersect,
+)
 from tritonops.ops._index import check_index, check_range, take_index
 from tritonops.ops._library import define
 from tritonops.ops.copy import strided_copy
@@ -27,6 +33,7 @@ def scatter_rows_(
     Of duplicate indices the last wins, whole. `unique=True` promises that there are none, and then
     an index of any length takes one launch; otherwise one of more than 64 takes three.
     """
+    check_tensor_list("rows", rows)
     _scatter(fields, take_index(fields, index), rows, unique)
 
 
@@ -83,7 +90,7 @@ def _reference(fields: list[Tensor], index: Tensor, rows: list[Tensor], unique: 
     winners = None if unique else _last_positions(index)
     for field, row, shape in zip(fields, rows, shapes):
         row = row.to(field.dtype).expand(shape)
-        row = row if winners is None else select_rows(row, winners)
+        row = row if winners is None or row.stride(0) == 0 else select_rows(row, winners)
         if index.is_cpu:
             movable(field)[index.numpy()] = movable(row)
         else:  # unlike assignment, this refuses a negative index
