@@ -74,11 +74,11 @@ def triplets(shape: tuple[int, ...], kinds: int, size: int, n: int, device: torc
         assert_close(out.data[:, :, 0, 0, 0].T.long(), out.labels % 251)
         assert out.labels[:, 1].equal(labels) and (out.labels[:, 2] != labels).all()
 
-    # Inserting reads and writes the batch; sampling reads it again, and two partners for each row.
+    # Inserting reads and writes the rows that fit; sampling reads the batch and two partners each.
     return Case(
         lambda: layer(data, labels),
         lambda: rival()(data, labels),
-        [data] * 5,
+        [data[: present * size]] * 2 + [data] * 3,
         verify=verify,
         compiles=device.type == "cuda" or kinds < 1000,
     )

@@ -23,6 +23,7 @@ UNSPLIT_TILES = 4
 THREAD_ROW = 32
 ROW_BLOCKS = (128, 1024)  # tile widths for rows shorter than a tile; each is a compilation
 COLUMN_BYTES = 256  # the width of a tile that runs down columns
+COLUMN_TILE_BYTES = 8192  # its threads each finish several outputs, and with more would spill
 
 Op = Literal["argmax", "argmin", "max_abs", "ties", "sum"]
 
@@ -133,6 +134,7 @@ def _blocks(along_rows: bool, vector: int, inner: int, length: int, size: int) -
         if length <= THREAD_ROW:
             return WARPS * 32 * vector, 1
         outputs = min(max(power_of_two(inner), 4, vector), COLUMN_BYTES // size)
+        area = min(area, COLUMN_TILE_BYTES // size)
         return outputs, area // outputs
     if length <= THREAD_ROW:
         return WARPS * 32, vector
@@ -193,7 +195,8 @@ def _plan(
         reduce_kernel,
         x.device,
         groups * splits,
-        warps=WARPS,
+        # Two short rows for each thread, which leaves a whole one where a warp has 64.
+        warps=WARPS // 2 if along_rows and length <= THREAD_ROW and not previous else WARPS,
         wide=wide or (previous is not None and previous.wide),
         x=pointer(_loaded(op, x.dtype), vector > 1),
         beside=pointer(element.stored if op == "ties" else "int64"),

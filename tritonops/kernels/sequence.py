@@ -51,7 +51,8 @@ def assign_kernel(
     while done < batch.rows:
         row = batch.rows - 1 - done - lane
         ring, good = _read_labels(labels, row, row >= 0, batch, LABEL)
-        narrow = ring.to(tl.int32)
+        # Through a gather, or the compiler reads and checks each label again for every pair.
+        narrow = tl.gather(ring.to(tl.int32), lane, 0)
         same = narrow[:, None] == narrow[None, :]
         # One reduction for two counts: equal labels in all, and in the low half those before.
         tally = tl.sum(tl.where(same, tl.where(earlier, 65537, 65536), 0), 1)
