@@ -5,7 +5,6 @@ This is everything between the user's call and Triton's launcher. It is not a GP
 
 import argparse
 import tempfile
-import time
 import timeit
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -39,10 +38,6 @@ def use_stub_driver(launcher: Callable[..., Any], utils: Any) -> None:
     torch.Tensor.is_cpu, torch.cuda.device = False, nullcontext
 
 
-def _microseconds(call: Callable[[], Any], number: int) -> float:
-    return min(timeit.repeat(call, number=number, repeat=15)) / number * 1e6
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("filter", nargs="?", default="", help="a pattern for workload names")
@@ -54,22 +49,21 @@ def main() -> None:
         get_device_properties=lambda _: {"max_shared_mem": 232448},
     )
     use_stub_driver(lambda *_: lambda *_: None, utils)
-    rows = []
     with tempfile.TemporaryDirectory() as cold, tritonops.backend("triton"):
         triton.knobs.cache.dir = cold
-        for workload, case in zip(workloads, cases):
-            start = time.perf_counter()
-            case.ours()
-            first = time.perf_counter() - start
-            planning = min(timeit.repeat(case.ours, forget_plans, number=1, repeat=5))
-            rows.append(
-                {
-                    "workload": workload.name,
-                    "cached call, µs": f"{_microseconds(case.ours, 200):.1f}",
-                    "new shape, µs": f"{planning * 1e6:.0f}",
-                    "first call, s": f"{first:.2f}",
-                }
-            )
+        first = [timeit.timeit(case.ours, number=1) for case in cases]
+        # Many short passes over all workloads, so that a noisy moment decides none of them.
+        cached = [[timeit.timeit(case.ours, number=50) / 50 for case in cases] for _ in range(100)]
+        fresh = [[timeit.timeit(c.ours, forget_plans, number=1) for c in cases] for _ in range(10)]
+    rows = [
+        {
+            "workload": workload.name,
+            "cached call, µs": f"{min(times[i] for times in cached) * 1e6:.1f}",
+            "new shape, µs": f"{min(times[i] for times in fresh) * 1e6:.0f}",
+            "first call, s": f"{first[i]:.2f}",
+        }
+        for i, workload in enumerate(workloads)
+    ]
     print(markdown(rows))
 
 
