@@ -169,7 +169,7 @@ def main() -> None:
                 results["failures"][name] = traceback.format_exc()
             (args.out / "bench.json").write_text(json.dumps(results, indent=1))
     if times_files and time.monotonic() < deadline:
-        results["files"] = files.compare(2**20 if args.rehearse else 2**30, args.out, 3)
+        results["files"] = files.compare(2**20 if args.rehearse else 2**30, args.out, 7)
     (args.out / "bench.json").write_text(json.dumps(results, indent=1))
     print(report.write(results, args.out))
     if results["failures"]:
