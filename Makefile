@@ -4,25 +4,34 @@ VENV ?= .venv
 PINS ?=
 PYTHON ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/ready)
-WITHOUT_GPU := import torch; print('' if torch.cuda.is_available() else '-m simulator')
+PYTEST = $(PYTHON) -m pytest -n 2 --dist worksteal
+EXTRAS ?= test,lint
+WITHOUT_GPU := import torch; print('' if torch.cuda.is_available() else '-m simulator --cuda')
 
-.PHONY: demo demo-kernels test test-integration test-oldest lint audit bench sweep gpu-check
+.PHONY: demo demo-kernels test test-wide test-integration test-oldest lint audit bench sweep gpu-check
 
 demo: $(READY)
 	$(PYTHON) -m examples.triplet_mnist $(ARGS)
 
 demo-kernels: $(READY)
-	TRITONOPS_BACKEND=triton $(PYTHON) $$($(PYTHON) -c "$(WITHOUT_GPU)") -m examples.triplet_mnist $(ARGS)
+	TRITONOPS_BACKEND=triton $(PYTHON) $$($(PYTHON) -c "$(WITHOUT_GPU)") -m examples.triplet_mnist --device cuda $(ARGS)
 
+# The second run has what needs CUDA tensors, and the manual's examples. A real GPU has had them.
 test: $(READY)
-	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not integration" $(ARGS)
+	$(PYTEST) -m "not wide and not integration" $(ARGS)
+	[ -z "$$($(PYTHON) -c "$(WITHOUT_GPU)")" ] || SIMULATOR_GPUS=2 $(PYTEST) -m "cuda or stand_in or manual" $(ARGS)
+
+# Sweeps over many dtypes, layouts and options.
+test-wide: $(READY)
+	$(PYTEST) -m wide $(ARGS)
 
 # Whole training runs, and other libraries' trainers and models. Some download from huggingface.co.
 test-integration: $(READY)
-	$(PYTHON) -m pytest -n 2 --dist worksteal -m integration $(ARGS)
+	$(PYTEST) -m integration $(ARGS)
 
+# The GPU check's rehearsal, on the oldest torch and with no optional package.
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest PINS="torch==2.11.* triton==3.6.*"
+	$(MAKE) .venv-oldest/ready gpu-check VENV=.venv-oldest EXTRAS=pytest PINS="torch==2.11.* triton==3.6.*" ARGS=--rehearse
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .
@@ -49,5 +58,5 @@ $(VENV)/rivals: $(VENV)/ready
 
 $(VENV)/ready: pyproject.toml
 	python3 -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet -e ".[test,lint]" $(PINS)
+	$(VENV)/bin/python -m pip install --quiet --no-compile -e ".[$(EXTRAS)]" $(PINS)
 	touch $@

@@ -27,7 +27,8 @@ class Case:
     others: dict[str, Callable[[], Callable[[], Any]]] = field(default_factory=dict)  # makers
     verify: Callable[[Any], None] | None = None  # of our result, where torch's is random too
     exact: bool = True
-    compiles: bool = True
+    compiles: bool = True  # `torch` can be compiled, and captured in a CUDA graph
+    captures: bool = True  # `ours` can be captured: it needs nothing from the host
 
     def check(self) -> Any:
         """Our result, which is first shown to be right."""

@@ -101,4 +101,5 @@ def loader_epoch(n: int, device: torch.device) -> Case:
         {"DataLoader": lambda: partial(epoch, DataLoader(TensorDataset(*data), 256, shuffle=True))},
         verify=lambda labels: assert_close(torch.cat(labels).sort().values, data[1]),
         compiles=False,
+        captures=False,
     )

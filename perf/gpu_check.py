@@ -1,8 +1,9 @@
 """All that needs a GPU, in under 10 minutes, with this Python and no network: `make gpu-check`.
 
-The most valuable checks come first. Each is a process of its own, in a stage with its own share of
-the time, so that neither a failure nor a broken CUDA context stops the rest. Every line goes to the
-console and to check.log as it comes. The folder also gets summary.txt and the benchmark's files.
+The most valuable results come first. Each check is a process of its own, in a stage with its own
+share of the time, so that neither a failure nor a broken CUDA context stops the rest. Timings run
+alone, after other processes have compiled their kernels side by side. Every line goes to the
+console and to check.log as it comes. The folder also gets summary.txt and the benchmarks' files.
 """
 
 import argparse
@@ -14,31 +15,34 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from threading import Event, Lock, Thread
 from typing import NamedTuple
 
-import torch
-
 ROOT = Path(__file__).parents[1]
-LAUNCH_TESTS = ("prepared", "launch", "backend", "gpu")
-# These need no GPU, or more time than they are worth here. Every other test file is run.
-OTHER_TESTS = ("audit", "simulator", "gpu_check", "examples", "trainers", "compile", "opinfo")
+CORES = len(os.sched_getaffinity(0))
+# A rehearsal hides these, as a machine with a GPU may have none of them.
+OPTIONAL = """accelerate ale_py cpprb cupy cv2 expecttest flag_gems gymnasium huggingface_hub
+    lightning matplotlib mlxtend onnxscript PIL pytorch_metric_learning skimage stable_baselines3
+    tensordict timm torchrl torchvision transformers"""
 GRACE_SECONDS = 5  # for a check that is interrupted to print what it has
-EVERY_KERNEL = "from tests.calls import use_every_kernel; use_every_kernel()"
+EVERY_KERNEL = "from tests.support.calls import *; use_every_kernel(); torch.cuda.synchronize()"
 
 
 class Check(NamedTuple):
     name: str
     command: Sequence[str]
     paced: bool = False  # takes --minutes, and starts nothing after them
+    needed: bool = True  # or it only saves later checks time, and may run out of its own
 
 
 class Stage(NamedTuple):
     checks: Sequence[Check]  # these run side by side
     end: float  # seconds from the start of the first stage, so time left over is passed on
+    spare: Sequence[Check] = ()  # these get the cores that are left, until the checks have ended
 
 
 class Report:
@@ -50,10 +54,11 @@ class Report:
         for path in (self._log, self._summary):
             path.write_text("")
         self._lock, self._start = Lock(), time.monotonic()
-        self.cancelled = Event()
+        self.cancelled, self.stage_ended = Event(), Event()
 
     def seconds_until(self, end: float) -> float:
-        return 0 if self.cancelled.is_set() else self._start + end - time.monotonic()
+        over = self.cancelled.is_set() or self.stage_ended.is_set()
+        return 0 if over else self._start + end - time.monotonic()
 
     def write(self, name: str, text: str, *, in_summary: bool = False) -> None:
         line = f"{time.monotonic() - self._start:4.0f} s [{name}] {text.rstrip()}"
@@ -98,7 +103,7 @@ def _outcome(check: Check, end: float, report: Report) -> str:
     Thread(target=_watch, args=(process, end, report, timed_out)).start()
     with process:
         for line in process.stdout or ():
-            report.write(check.name, line, in_summary=line.startswith("FAILED"))
+            report.write(check.name, line, in_summary=line.startswith(("FAILED", "SKIPPED")))
     return "ran out of time" if timed_out.is_set() else "failed" if process.returncode else "passed"
 
 
@@ -108,28 +113,32 @@ def run(stages: Sequence[Stage], report: Report) -> bool:
     def passes(check: Check, end: float) -> bool:
         outcome = _outcome(check, end, report)
         report.write(check.name, outcome, in_summary=True)
-        return outcome == "passed"
+        return outcome == "passed" or not (check.needed or outcome == "failed")
 
     passed: list[bool] = []
-    for checks, end in stages:
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            passed += pool.map(passes, checks, [end] * len(checks))
+    for checks, end, spare in stages:
+        with ThreadPoolExecutor(CORES) as pool:
+            outcomes = [pool.submit(passes, check, end) for check in (*checks, *spare)]
+            wait(outcomes[: len(checks)])
+            report.stage_ended.set()
+        report.stage_ended.clear()
+        passed += [outcome.result() for outcome in outcomes]
     return all(passed)
 
 
-def _tests(*names: str, options: Sequence[str] = ()) -> Check:
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "--no-summary",
-        "--print-failures",
-        *options,
+def _tests(rehearse: bool) -> list[Check]:
+    """Whole files, in enough processes to keep every core busy. Those for a GPU come first."""
+    files = sorted(
+        ROOT.glob("tests/*/test_*.py"), key=lambda path: (path.parent.name != "gpu", path)
+    )
+    # CI runs the wide sweeps elsewhere. The last marker is for tests on the CPU.
+    chosen = "not wide and " * rehearse + "not integration and not simulator"
+    command = [sys.executable, "-m", "pytest", "-q", "-rs", "--tb=short", "--print-failures"]
+    count = min(2 * CORES, len(files))
+    return [
+        Check(f"tests {i + 1}", [*command, "-m", chosen, *map(str, files[i::count])])
+        for i in range(count)
     ]
-    label = f"test_{names[0]}" if len(names) == 1 else "tests"
-    return Check(label, command + [f"tests/test_{name}.py" for name in names])
 
 
 def _sanitizers(report: Report) -> list[Check]:
@@ -149,28 +158,48 @@ def _sanitizers(report: Report) -> list[Check]:
 
 def stages(rehearse: bool, out: Path, scratch: str, report: Report) -> list[Stage]:
     python = [sys.executable, *["-m", "simulator"] * rehearse]
-    found = (path.stem.removeprefix("test_") for path in sorted(ROOT.glob("tests/test_*.py")))
-    rest = [name for name in found if name not in LAUNCH_TESTS + OTHER_TESTS]
-    if rehearse:  # `make test` runs these on the simulator, which also stands in for the sanitizer
-        kernels = [
-            Check("every kernel", [*python, "-c", EVERY_KERNEL]),
-            _tests(*rest, options=["--collect-only", "-qq"]),
+
+    def compiling(what: str, parts: int) -> list[Check]:
+        command = [*python, "-m", "perf.precompile", what, str(parts)]
+        return [
+            Check(f"compiling {what} {i + 1}", [*command, str(i)], needed=False)
+            for i in range(parts)
         ]
-    else:
-        kernels = [*_sanitizers(report), *map(_tests, rest)]
 
     def timing(name: str, module: str, *arguments: str) -> list[Check]:
-        command = [sys.executable, "-m", module, *arguments, *["--rehearse"] * rehearse]
-        return [Check(name, command, paced=True)]
+        return [Check(name, [*python, "-m", module, *arguments], paced=True)]
 
+    headline = compiling("headline", min(CORES // 2, 8))
+    # The cores that the headline leaves free start on the rest, until it is compiled.
+    rest = compiling("rest", max(CORES - len(headline) - 1, 1))
+    # The simulator checks bounds itself.
+    every_kernel = [Check("every kernel", [*python, "-c", EVERY_KERNEL])]
     plan = [
-        Stage([Check("launch", [*python, "-m", "tritonops"]), *map(_tests, LAUNCH_TESTS)], 110),
-        Stage(kernels, 230),
-        Stage(timing("bench", "perf.bench", "^(?!files)", "--out", str(out)), 460),
-        Stage(timing("sweep", "perf.sweep"), 530),
-        Stage(timing("files", "perf.bench", "^files$", "--out", scratch), 565),
+        Stage([*headline, Check("launch", [*python, "-m", "tritonops"])], 110, spare=rest),
+        Stage(timing("headline", "perf.headline", "--out", str(out)), 170),
+        Stage(
+            [*(every_kernel if rehearse else _sanitizers(report)), *rest, *_tests(rehearse)], 370
+        ),
+        Stage(timing("bench", "perf.bench", "^(?!files)", "--out", str(out)), 510),
+        Stage(timing("sweep", "perf.sweep"), 550),
+        Stage(timing("files", "perf.bench", "^files$", "--out", scratch), 580),
     ]
     return [stage._replace(end=stage.end * 10) for stage in plan] if rehearse else plan
+
+
+def _environment(rehearse: bool, scratch: Path) -> dict[str, str]:
+    # Inductor would move Triton's cache, which all processes must share, and start a pool in each.
+    cache = os.environ.get("TRITON_CACHE_DIR") or os.path.expanduser("~/.triton/cache")
+    common = {
+        "TRITON_CACHE_DIR": cache,
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
+    if not rehearse:
+        return common
+    hiding = f"import sys\nsys.modules.update(dict.fromkeys({OPTIONAL.split()}))\n"
+    (scratch / "sitecustomize.py").write_text(hiding)
+    return common | {"SIMULATOR_GPUS": "1", "PYTHONPATH": str(scratch)}
 
 
 def main() -> None:
@@ -179,14 +208,15 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("out/gpu-check"))
     args = parser.parse_args()
     report = Report(args.out)
-    if args.rehearse:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    elif not torch.cuda.is_available():
+    if not (args.rehearse or import_module("torch").cuda.is_available()):
         parser.error("there is no GPU; --rehearse runs the same steps on the simulator")
     signal.signal(signal.SIGINT, lambda *_: report.cancelled.set())
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(_environment(args.rehearse, Path(scratch)))
         passed = run(stages(args.rehearse, args.out.resolve(), scratch, report), report)
-    print(f"\n{report.summary()}\nResults: {args.out}")
+    headline = args.out / "headline.md"
+    print(f"\n{report.summary()}\n{headline.read_text() if headline.exists() else ''}")
+    print(f"Results: {args.out}")
     sys.exit(not passed)
 
 

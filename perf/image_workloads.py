@@ -84,7 +84,14 @@ def crop_flip_cutout(layout: str, side: int, n: int, device: torch.device) -> Ca
         return lambda: (torch.stack([transform(image) for image in planar[:n]]), labels[:n])
 
     regions = [images[:n], labels[:n], labels[:n]]
-    return Case(partial(next, batches), vectorised, regions, {"torchvision": per_sample}, verify)
+    return Case(
+        partial(next, batches),
+        vectorised,
+        regions,
+        {"torchvision": per_sample},
+        verify,
+        captures=False,
+    )
 
 
 def random_shift(n: int, device: torch.device) -> Case:
@@ -99,7 +106,7 @@ def random_shift(n: int, device: torch.device) -> Case:
         offsets = torch.randint(2 * SHIFT + 1, (n, 1, 1, 2), device=device) * (2 / side)
         return F.grid_sample(x, grid + offsets, align_corners=False)
 
-    return Case(partial(next, batches), by_grid_sample, [frames[:n]], verify=verify)
+    return Case(partial(next, batches), by_grid_sample, [frames[:n]], verify=verify, captures=False)
 
 
 def rgb_bytes(layout: str, n: int, device: torch.device) -> Case:
@@ -120,7 +127,7 @@ def rgb_bytes(layout: str, n: int, device: torch.device) -> Case:
         x = _flipped_windows(planar[torch.randint(len(images), (n,), device=device)])
         return _cut_out(x).contiguous(**options)
 
-    return Case(partial(next, batches), vectorised, [images[:n]], verify=verify)
+    return Case(partial(next, batches), vectorised, [images[:n]], verify=verify, captures=False)
 
 
 def resize(n: int, device: torch.device) -> Case:

@@ -42,6 +42,7 @@ def token_windows(n: int, device: torch.device) -> Case:
         {"index_select": lambda: partial(bare, partial(windows.index_select, 0))},
         verify=verify,
         compiles=False,
+        captures=False,
     )
 
 
@@ -74,6 +75,7 @@ def weighted_epoch(n: int, device: torch.device) -> Case:
         {"WeightedRandomSampler": usual},
         verify=_verify_weighted,
         compiles=False,
+        captures=False,
     )
 
 
@@ -119,6 +121,7 @@ def balanced_epoch(n: int, device: torch.device) -> Case:
         {"MPerClassSampler": metric_learning},
         verify=_verify_balanced,
         compiles=False,
+        captures=False,
     )
 
 
@@ -154,6 +157,7 @@ def draw(kind: str, n: int, device: torch.device) -> Case:
         [rows[:n]],
         verify=verify,
         compiles=False,
+        captures=False,
     )
 
 

@@ -27,7 +27,12 @@ def densenet_step(n: int, device: torch.device) -> Case:
         return torch.autograd.grad(cat(maps, 1).square().mean(), weights)
 
     return Case(
-        lambda: step(tritonops.cat), lambda: step(torch.cat), [x], exact=False, compiles=False
+        lambda: step(tritonops.cat),
+        lambda: step(torch.cat),
+        [x],
+        exact=False,
+        compiles=False,
+        captures=False,
     )
 
 

@@ -1,7 +1,7 @@
 """Workloads of the replay buffer, against bare torch, Stable-Baselines3, TorchRL and cpprb."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,14 +14,14 @@ import tritonops
 from perf.case import Case, Sizes, Workload, once, random_data
 from tritonops.data import ReplayBuffer
 
-ENVS, BATCH = 64, 256
+ENVS, BATCH, EPISODE = 64, 256, 101
 CPU = torch.device("cpu")
 GAMES = {"cartpole": ((4,), torch.float32), "atari": ((4, 84, 84), torch.uint8)}
 
 Step = tuple[Any, ...]  # the arguments of `add`
 
 
-def _episodes(game: str, envs: int, device: torch.device, length: int = 101) -> Iterator[Step]:
+def _episodes(game: str, envs: int, device: torch.device, length: int = EPISODE) -> Iterator[Step]:
     """Steps without end. The first value of an observation counts its episode's steps."""
     shape, dtype = GAMES[game]
     film = random_data(device, dtype, envs, length + 4, *shape[1:])
@@ -41,16 +41,20 @@ def _experience(game: str, capacity: int, device: torch.device) -> Iterator[Step
 
 def _as_from_gymnasium() -> Iterator[Step]:
     """One environment's steps as NumPy arrays, with float64 rewards."""
-    steps = itertools.islice(_episodes("cartpole", 1, CPU), 101)
+    steps = itertools.islice(_episodes("cartpole", 1, CPU), EPISODE)
     arrays = ([np.array(x.tolist(), np.float32 if x.dim() > 1 else None) for x in s] for s in steps)
     return itertools.cycle(list(map(tuple, arrays)))
 
 
-def _filled(steps: Iterable[Step], capacity: int, device: torch.device, **options: Any) -> Any:
+def _filled(steps: Iterator[Step], capacity: int, device: torch.device, **options: Any) -> Any:
     buffer = ReplayBuffer(capacity, device=device, **options)
-    with tritonops.backend("auto" if device.type == "cuda" else "torch"):
-        for step in itertools.islice(steps, capacity // buffer.num_envs):
-            buffer.add(*step)
+    count = capacity // buffer.num_envs
+    episode = list(itertools.islice(steps, min(count, EPISODE)))
+    list(itertools.islice(steps, (count - len(episode)) % EPISODE))  # `steps` goes on from there
+    times = torch.arange(count, device=device) % EPISODE
+    fields = (torch.stack(list(map(torch.as_tensor, field))).to(device) for field in zip(*episode))
+    with tritonops.backend("torch"):
+        buffer.extend(*(field[times] for field in fields))
     return buffer
 
 
@@ -85,7 +89,7 @@ def _stable_baselines(game: str, capacity: int, envs: int, device: torch.device)
     from stable_baselines3.common.buffers import ReplayBuffer
 
     box = spaces.Box(0, 255, GAMES[game][0], np.float32 if game == "cartpole" else np.uint8)
-    return ReplayBuffer(capacity, box, spaces.Discrete(101), device, envs)
+    return ReplayBuffer(capacity, box, spaces.Discrete(EPISODE), device, envs)
 
 
 def _torchrl(columns: list[Tensor], count: int) -> Any:
@@ -142,7 +146,15 @@ def add_one(capacity: int, device: torch.device) -> Case:
         return add
 
     others, verify = {"Stable-Baselines3": stable_baselines}, _verifier(buffer)
-    return Case(lambda: buffer.add(*next(steps)), bare, first, others, verify, compiles=False)
+    return Case(
+        lambda: buffer.add(*next(steps)),
+        bare,
+        first,
+        others,
+        verify,
+        compiles=False,
+        captures=False,
+    )
 
 
 def prioritised_cycle(capacity: int, device: torch.device) -> Case:
@@ -176,7 +188,15 @@ def prioritised_cycle(capacity: int, device: torch.device) -> Case:
 
         return cycle
 
-    return Case(ours, _on_torch(ours), [errors], {"cpprb": cpprb}, _verify_steps, compiles=False)
+    return Case(
+        ours,
+        _on_torch(ours),
+        [errors],
+        {"cpprb": cpprb},
+        _verify_steps,
+        compiles=False,
+        captures=False,
+    )
 
 
 def one_call(
@@ -202,7 +222,9 @@ def add_atari(envs: int, device: torch.device) -> Case:
     """A step within an episode: it reads both stacks and the one stored, and writes a frame."""
     episode = itertools.islice(_episodes("atari", envs, device, 8), 8)
     steps = itertools.cycle([tuple(value.contiguous() for value in step) for step in episode])
-    buffer = _filled(itertools.islice(steps, 2), 16 * envs, device, num_envs=envs, frame_stack=4)
+    buffer = ReplayBuffer(16 * envs, num_envs=envs, frame_stack=4)
+    with tritonops.backend("torch"):
+        buffer.add(*next(steps)), buffer.add(*next(steps))
     obs = next(iter(_episodes("atari", envs, device, 1)))[0].contiguous()
 
     def ours() -> None:
@@ -244,7 +266,7 @@ WORKLOADS = [
         "replay-atari",
         "n of 8192 steps, frames stored once",
         Sizes(1, 16, 32, 1024),
-        lambda n, device: sample("atari", n, 8192, device),
+        lambda n, device: sample("atari", n, 8192 if n > 1 else 256, device),
         launches=2,
     ),
     Workload("replay-atari-add", "n environments", Sizes(1, 16, 8, 1024), add_atari, launches=4),

@@ -63,12 +63,22 @@ def _chart(results: dict[str, Any], title: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def write(results: dict[str, Any], folder: Path) -> str:
-    """Write bench.md, and two charts where matplotlib is installed. Returns the text."""
+def title_of(results: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {number}" for name, number in results["versions"].items())
     title = f"Our backend: {results['backend']}; {results['host']}; {versions}"
-    if results["rehearsal"]:
-        title = f"A REHEARSAL, whose times mean nothing: {title}"
+    return f"A REHEARSAL, whose times mean nothing: {title}" if results["rehearsal"] else title
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Whenever the process is killed, the file has its old text or the new."""
+    draft = path.with_suffix(".draft")
+    draft.write_text(text)
+    draft.replace(path)
+
+
+def write(results: dict[str, Any], folder: Path) -> str:
+    """Write bench.json and bench.md. Returns the text of the second."""
+    title = title_of(results)
     headlines = summary.comparisons(results)
     parts = [title, summary.table(headlines)] if headlines else [title]
     if bandwidth := results["copy_bandwidth"]:
@@ -82,15 +92,24 @@ def write(results: dict[str, Any], folder: Path) -> str:
         )
     if "out_of_time" in results:
         parts.append("Not reached in time: " + "; ".join(results["out_of_time"]))
+    if skipped := {name for row in results["rows"].values() for name in row["skipped"]}:
+        parts.append(f"Skipped, for want of a package: {', '.join(sorted(skipped))}")
     text = "\n\n".join(parts) + "\n"
-    (folder / "bench.md").write_text(text)
-    if results["rows"] and find_spec("matplotlib"):
-        _chart(results, title, folder / "bench.png")
-        if headlines:
-            summary.chart(headlines, title, folder / "summary.png")
+    replace_text(folder / "bench.json", json.dumps(results, indent=1))
+    replace_text(folder / "bench.md", text)
     return text
+
+
+def draw(results: dict[str, Any], folder: Path) -> None:
+    """Write two charts, where matplotlib is installed."""
+    if results["rows"] and find_spec("matplotlib"):
+        _chart(results, title_of(results), folder / "bench.png")
+        if headlines := summary.comparisons(results):
+            summary.chart(headlines, title_of(results), folder / "summary.png")
 
 
 if __name__ == "__main__":
     source = Path(sys.argv[1])
-    print(write(json.loads(source.read_text()), source.parent))
+    saved = json.loads(source.read_text())
+    print(write(saved, source.parent))
+    draw(saved, source.parent)

@@ -4,12 +4,13 @@ import argparse
 import math
 import re
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 from perf import bench, timing
-from perf.case import markdown, matching
+from perf.case import Workload, markdown, matching
 from perf.workloads import WORKLOADS
 from tritonops._ops.copy import pixels, ragged
 from tritonops._ops.copy import plan as copy_plan
@@ -29,7 +30,8 @@ def _tiles(area: float, edge: float) -> dict[int, tuple[int, int]]:
 
 FLAT = "copy-dense|head-permute|concat-unet|gather-28"
 # The module, the constant, other values, and the workloads that it decides.
-CONSTANTS: list[tuple[Any, str, list[Any], str]] = [
+Constant = tuple[Any, str, list[Any], str]
+CONSTANTS: list[Constant] = [
     (copy_tiles, "FLAT_BYTES", [2048, 4096, 16384], FLAT),
     (copy_plan, "WARPS", [2, 8], FLAT + "|transpose-2"),
     (copy_tiles, "TILE_SHAPES", [_tiles(0.25, 0.5), _tiles(0.5, 1), _tiles(2, 1)], "transpose"),
@@ -44,22 +46,33 @@ CONSTANTS: list[tuple[Any, str, list[Any], str]] = [
 ]
 
 
-def sweep(module: Any, name: str, values: list[Any], pattern: str, setting: bench.Setting) -> Any:
-    """For today's value and each other, the geometric mean of its workloads' graph times."""
-    rehearsing = setting.device.type == "cpu"
-    values = [getattr(module, name), *values[: 1 if rehearsing else None]]
+def trials(constant: Constant, setting: bench.Setting) -> tuple[list[Any], list[Workload]]:
+    """Today's value and the others, and the workloads that they are tried on."""
+    module, name, values, pattern = constant
+    few = slice(1 if setting.rehearsal else None)
+    return [getattr(module, name), *values[few]], matching(WORKLOADS, pattern)[few]
+
+
+@contextmanager
+def trying(constant: Constant, value: Any) -> Iterator[None]:
+    with mock.patch.object(*constant[:2], value):
+        forget_all()
+        yield
+    forget_all()
+
+
+def sweep(constant: Constant, setting: bench.Setting) -> dict[str, Any]:
+    """For each value, the geometric mean of its workloads' graph times."""
+    (module, name, _, _), (values, workloads) = constant, trials(constant, setting)
     logs, launches = [0.0] * len(values), [[] for _ in values]
-    workloads = matching(WORKLOADS, pattern)[: 1 if rehearsing else None]
     for workload in workloads:
-        n = workload.sizes.tiny if rehearsing else workload.sizes.large
+        n = getattr(workload.sizes, setting.size("large"))
         cases, timers = bench.checked_cases(workload, n, setting)[0], {}
         for i, value in enumerate(values):
-            with mock.patch.object(module, name, value):
-                forget_all()
+            with trying(constant, value):
                 with watching(launches[i].append):
                     cases[0].check()
                 timers[str(i)] = timing.in_graph([c.ours for c in cases], setting.round_seconds)
-        forget_all()
         for i, seconds in enumerate(timing.medians(timers, setting.rounds).values()):
             logs[i] += math.log(seconds) / len(workloads)
     speeds = [math.exp(logs[0] - each) for each in logs]
@@ -76,17 +89,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     bench.add_setting_arguments(parser)
     args = parser.parse_args()
-    deadline, rows = time.monotonic() + 60 * args.minutes, []
-    with ExitStack() as stack:
-        setting = bench.enter_setting(args, stack)
-        if not setting.on_gpu:
-            parser.error("the sweep needs a GPU, or --rehearse")
-        if args.rehearse:
-            print("A REHEARSAL, whose times mean nothing")
-        for module, name, values, pattern in CONSTANTS:
-            if re.search(args.filter, name) and time.monotonic() < deadline:
-                rows.append(sweep(module, name, values, pattern, setting))
-                print(rows[-1], flush=True)  # in case the time runs out
+    setting, rows = bench.setting_of(args), []
+    if not setting.on_gpu:
+        parser.error("the sweep needs a GPU")
+    if setting.rehearsal:
+        print("A REHEARSAL, whose times mean nothing")
+    for constant in CONSTANTS:
+        if re.search(args.filter, constant[1]) and time.monotonic() < setting.deadline:
+            rows.append(sweep(constant, setting))
+            print(rows[-1], flush=True)  # in case the time runs out
     print(markdown(rows))
 
 

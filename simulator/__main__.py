@@ -1,6 +1,9 @@
-"""Runs a Python program on the simulator, with tritonops on its `triton` backend.
+"""Runs a Python program on the simulator.
 
-usage: python -m simulator (-m module | -c code | script) [argument ...]
+usage: python -m simulator [--cuda] (-m module | -c code | script) [argument ...]
+
+With --cuda, or with a number of GPUs in SIMULATOR_GPUS, torch has CUDA tensors and tritonops treats
+them as on a GPU. Otherwise tritonops is on its `triton` backend, and runs CPU tensors.
 """
 
 import os
@@ -11,12 +14,16 @@ import simulator
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["--cuda"]:
+        del sys.argv[1]
+        os.environ["SIMULATOR_GPUS"] = str(simulator.wanted_gpus() or 1)
     option = sys.argv.pop(1) if sys.argv[1:2] in (["-m"], ["-c"]) else None
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         raise SystemExit(__doc__)
     del sys.argv[0]
-    os.environ["TRITONOPS_BACKEND"] = "triton"
-    simulator.install()
+    if not simulator.wanted_gpus():
+        os.environ["TRITONOPS_BACKEND"] = "triton"
+    simulator.install(simulator.wanted_gpus())
     if option == "-m":
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     elif option == "-c":

@@ -34,10 +34,24 @@ def build(name: str, source: str, *flags: str, language: str = "c") -> str:
     return str(path)
 
 
-def load(file: str, *flags: str) -> ctypes.CDLL:
+def load(file: str, *flags: str, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
     """One of the C++ files in native/, compiled and loaded."""
     source = (NATIVE / file).read_text()
-    return ctypes.CDLL(build("library.so", source, "-std=c++20", *flags, language="c++"))
+    return ctypes.CDLL(build("library.so", source, "-std=c++20", *flags, language="c++"), mode)
+
+
+def torch_flags() -> list[str]:
+    """For a file that uses torch's C++ interface."""
+    import torch
+
+    root = Path(torch.__file__).parent
+    return [
+        f"-DTORCH_{torch.version.git_version}",  # so that each torch gets a build of its own
+        f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}",
+        f"-I{root / 'include'}",
+        f"-L{root / 'lib'}",
+        "-lc10",
+    ]
 
 
 def address_of(function: object) -> int:

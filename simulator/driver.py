@@ -1,32 +1,29 @@
 """The simulator as Triton's driver, and as the CUDA driver below it (native/driver.c).
 
-Everything happens in `cuLaunchKernelEx`, so it makes no difference who calls that. A launch has
-ended when the call returns, and a fault is that call's error.
+Everything starts in `cuLaunchKernelEx`, so it makes no difference who calls that.
 """
 
 import ctypes
 import itertools
 import os
-import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, c_int, c_uint, c_void_p
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
 from simulator.build import NATIVE, address_of, build
+from simulator.cuda import Gpus
+from simulator.host import Host
 from simulator.kernel import Counts, Kernel
-from simulator.memory import allocator
 from simulator.ptx import Module, ptx_in
 
 _LAUNCH_FAILED = 719  # a CUresult
-_SHARED_BYTES = 232448  # the most that a program can have on an H100
+_PROPERTIES = {"max_shared_mem": 232448, "multiprocessor_count": 132}  # of an H100
 
 
 class Run(NamedTuple):
@@ -38,14 +35,14 @@ class Run(NamedTuple):
     shared_bytes: int
     stream: int
     parameters: tuple[bytes, ...]  # Triton adds two scratch pointers at the end
-    counts: Counts
+    counts: Counts | None  # on CUDA tensors it has not run yet
 
 
 class _Function:
     """A loaded kernel. It is decoded at its first run, which an idle driver never reaches."""
 
-    def __init__(self, cubin: bytes) -> None:
-        self._cubin = cubin
+    def __init__(self, cubin: bytes, device: int | None) -> None:
+        self._cubin, self.device = cubin, device
 
     @cached_property
     def module(self) -> Module:
@@ -56,42 +53,9 @@ class _Function:
         return Kernel(self.module)
 
 
-class _Launch(NamedTuple):
-    function: _Function
-    grid: tuple[int, int, int]
-    shared_bytes: int
-    parameters: tuple[bytes, ...]
-
-    def run(self, on_stream: int) -> None:
-        function, grid, shared_bytes, parameters = self
-        counts = function.kernel.run(grid, shared_bytes, parameters, next(_seeds))
-        name, threads = function.module.name, function.module.threads
-        for runs in list(_recordings.values()):
-            runs.append(Run(name, grid, threads, shared_bytes, on_stream, parameters, counts))
-
-
-class Graph:
-    """Launches that `capture` recorded, and the memory that was allocated meanwhile."""
-
-    def __init__(self) -> None:
-        self._id = next(_handles)  # names its stream and its memory pool
-        self._launches: list[_Launch] = []
-        weakref.finalize(self, allocator().release_pool, self._id)
-
-    def replay(self) -> None:
-        """Run the launches again, with the same parameters and none of the Python around them."""
-        for launch in self._launches:
-            launch.run(_thread.stream)
-
-
-class _Thread(threading.local):
-    stream = 0
-    capturing: Graph | None = None
-
-
-_thread = _Thread()
-_handles = itertools.count(0x1000)
+_installed: list[Host | Gpus] = []
 _seeds = itertools.count()
+_handles = itertools.count(0x1000)
 _functions: dict[int, _Function] = {}
 _recordings: dict[int, list[Run]] = {}
 
@@ -108,20 +72,21 @@ class _Config(ctypes.Structure):
 
 
 def _accept(config: _Config, handle: int, addresses: Any) -> None:
-    if handle not in _functions:
-        raise RuntimeError(f"invalid resource handle: {handle} is no loaded kernel")
-    function, on_stream, graph = _functions[handle], config.stream or 0, _thread.capturing
-    module = function.module
+    (device,) = _installed
+    function = _functions.get(handle)
+    if function is None or function.device != device.get_current_device():
+        raise RuntimeError(f"invalid resource handle: {handle} is no kernel on the current device")
+    module, grid, stream = function.module, tuple(config.grid), config.stream or 0
     if list(config.block) != [module.threads, 1, 1]:
         raise RuntimeError(f"{module.name} needs {module.threads} threads, not {config.block[:]}")
-    values = (ctypes.string_at(addresses[i], p.size) for i, p in enumerate(module.parameters))
-    launch = _Launch(function, tuple(config.grid), config.shared_bytes, tuple(values))
-    if graph is None:
-        launch.run(on_stream)
-    elif on_stream == graph._id:
-        graph._launches.append(launch)
-    else:
-        raise RuntimeError(f"{module.name} was launched on another stream than the capturing one")
+    values = tuple(ctypes.string_at(addresses[i], p.size) for i, p in enumerate(module.parameters))
+    counts = device.run(
+        function.kernel.launch(grid, config.shared_bytes, values, next(_seeds)), stream
+    )
+    for runs in list(_recordings.values()):
+        runs.append(
+            Run(module.name, grid, module.threads, config.shared_bytes, stream, values, counts)
+        )
 
 
 @ctypes.CFUNCTYPE(c_int, POINTER(_Config), c_void_p, POINTER(c_void_p))
@@ -137,18 +102,18 @@ def _on_launch(config: Any, handle: int, addresses: Any) -> int:
 class _Utils:
     """Loads kernels. The rest, which is the launcher, is Triton's own."""
 
-    def load_binary(self, name: str, cubin: bytes, shared: int, device: None) -> tuple[int, ...]:
+    def load_binary(self, name: str, cubin: bytes, shared: int, device: Any) -> tuple[int, ...]:
         """The module, the function, its registers and spills (unknown), and its most threads."""
         _libcuda().cuCtxSetCurrent(c_void_p(1))  # as Triton does before it loads code
         handle = next(_handles)
-        _functions[handle] = _Function(cubin)
+        _functions[handle] = _Function(cubin, device)
         return handle, handle, 0, 0, 1024
 
     def unload_module(self, module: int) -> None:
-        _functions.pop(module, None)
+        """The code stays, for launches that have not run yet."""
 
-    def get_device_properties(self, device: None) -> dict[str, int]:
-        return {"max_shared_mem": _SHARED_BYTES}
+    def get_device_properties(self, device: Any) -> dict[str, int]:
+        return _PROPERTIES
 
     @cached_property
     def _tritons(self) -> Any:
@@ -158,23 +123,16 @@ class _Utils:
         return getattr(self._tritons, name)
 
 
-class _Driver:
-    """An H100 whose tensors are the CPU's."""
+class _Driver(nvidia.CudaDriver):
+    """Triton's driver for an H100, with the devices and streams of `device`."""
 
-    launcher_cls = nvidia.CudaLauncher
-    utils = _Utils()
+    def __init__(self, device: Host | Gpus) -> None:
+        self.utils, self.launcher_cls = _Utils(), nvidia.CudaLauncher
+        for name in ("get_active_torch_device", "get_current_device", "get_current_stream"):
+            setattr(self, name, getattr(device, name))
 
     def get_current_target(self) -> GPUTarget:
         return GPUTarget("cuda", 90, 32)
-
-    def get_active_torch_device(self) -> torch.device:
-        return torch.device("cpu")
-
-    def get_current_device(self) -> None:
-        """The index of the device, which a CPU tensor does not have."""
-
-    def get_current_stream(self, device: None = None) -> int:
-        return _thread.stream
 
 
 @cache
@@ -191,21 +149,23 @@ def _libcuda() -> ctypes.CDLL:
     return library
 
 
-def _set_running(running: bool) -> bool:
-    """Turn launches and the allocator on or off, and say whether they were on."""
-    hook = c_void_p.in_dll(_libcuda(), "on_launch")
-    before, hook.value = hook.value, address_of(_on_launch) if running else None
-    allocator().track_allocations(running)
-    return before is not None
+def _hook() -> c_void_p:
+    """What the driver hands each launch to. While that is null, a launch does nothing."""
+    return c_void_p.in_dll(_libcuda(), "on_launch")
 
 
-@cache
-def install() -> None:
-    """Become Triton's driver, and torch's CPU allocator, for the rest of this process."""
+def install(device: Host | Gpus) -> None:
+    """Become Triton's driver for the rest of this process."""
+    if _installed:
+        if _installed != [device]:
+            raise RuntimeError(f"the simulator is already installed, as {_installed[0]}")
+        return
     if triton.knobs.runtime.interpret:
         raise RuntimeError("the simulator runs compiled kernels: unset TRITON_INTERPRET")
-    _set_running(True)
-    triton.runtime.driver.set_active(_Driver())
+    _hook().value = address_of(_on_launch)
+    device.start()
+    _installed.append(device)
+    triton.runtime.driver.set_active(_Driver(device))
 
 
 def seed(value: int) -> None:
@@ -216,7 +176,7 @@ def seed(value: int) -> None:
 
 @contextmanager
 def recording() -> Iterator[list[Run]]:
-    """The launches that any thread runs to their end inside the block."""
+    """The launches that any thread makes inside the block, but for those that fail at once."""
     runs: list[Run] = []
     _recordings[id(runs)] = runs
     try:
@@ -227,38 +187,15 @@ def recording() -> Iterator[list[Run]]:
 
 @contextmanager
 def idle() -> Iterator[None]:
-    """Make every thread's launches return at once from C, and give torch its own allocator.
+    """Make every thread's launches return at once from C, and give torch its own CPU allocator.
 
     What remains of a call is the host's cost of it.
     """
-    before = _set_running(False)
+    (device,), hook = _installed, _hook()
+    before, hook.value = hook.value, None
+    device.track_allocations(False)
     try:
         yield
     finally:
-        _set_running(before)
-
-
-@contextmanager
-def stream(handle: int) -> Iterator[None]:
-    """Make `handle` this thread's current stream. Outside any block it is 0."""
-    before, _thread.stream = _thread.stream, handle
-    try:
-        yield
-    finally:
-        _thread.stream = before
-
-
-@contextmanager
-def capture(graph: Graph | None = None) -> Iterator[Graph]:
-    """Record this thread's launches in a graph, on a stream of its own, and run none of them.
-
-    Unlike on a GPU, torch's own operators run at once, and are no part of the graph.
-    """
-    graph = _thread.capturing = graph or Graph()
-    allocator().use_pool(graph._id)
-    try:
-        with stream(graph._id):
-            yield graph
-    finally:
-        allocator().use_pool(0)
-        _thread.capturing = None
+        hook.value = before
+        device.track_allocations(before is not None)

@@ -1,7 +1,8 @@
-"""One kernel, decoded for native/machine.cpp and run there."""
+"""One kernel, decoded for native/machine.cpp."""
 
 import ctypes
 import re
+import struct
 from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int, c_uint64, c_void_p
 from enum import IntEnum
@@ -10,25 +11,12 @@ from typing import NamedTuple
 
 from simulator import instructions
 from simulator.build import address_of, build, load
-from simulator.memory import allocator
 from simulator.ptx import Module, Statement
 
 _POISON = 0xA5A5A5A5A5A5A5A5
-# The machine fills the first five of these, and `Kernel.run` the rest.
+# The machine fills the first five of these, and `Kernel.launch` the rest.
 _SPECIAL = "%tid.x %laneid %ctaid.x %ctaid.y %ctaid.z %nctaid.x %nctaid.y %nctaid.z %ntid.x".split()  # noqa: SIM905
 _NO_RESULT = ("st", "red", "stmatrix", "bar", "fence", "membar", "prefetch")
-_ASSERTED = "device-side assert triggered"
-_FAULTS = (
-    "",
-    "misaligned address",
-    "access outside the tensors that the kernel was given",
-    "access to freed memory",
-    "write to read-only memory",
-    "access outside shared memory",
-    _ASSERTED,
-    "lanes wait for each other at different places",
-    "endless loop",
-)
 
 
 class Counts(NamedTuple):
@@ -48,40 +36,49 @@ class Counts(NamedTuple):
 
 class _Kind(IntEnum):
     PLAIN, READS_GLOBAL, WARP_WIDE, BRANCH, BRANCH_TABLE, BARRIER, RETURN, ASSERT = range(8)
+    UNKNOWN = 8
 
 
 class _Instruction(ctypes.Structure):
     _fields_ = (
         ("run", c_void_p),
         ("operands", POINTER(c_int)),
+        ("text", c_char_p),
         *((name, c_int) for name in ("kind", "guard", "negated", "writes", "count")),
     )
 
 
-class _Launch(ctypes.Structure):
+class Launch(ctypes.Structure):
+    """All that `machine().run_grid` needs, and what it finds. native/machine.h has the details."""
+
     _fields_ = (
+        ("name", c_char_p),
         ("code", POINTER(_Instruction)),
         ("initial", POINTER(c_uint64)),
         ("parameters", c_char_p),
         ("pointers", c_char_p),
         ("find_region", c_void_p),
-        ("registers", c_uint64),
-        ("pointer_count", c_uint64),
+        *((name, c_uint64) for name in ("registers", "parameter_bytes", "pointer_count")),
         ("grid", c_uint64 * 3),
-        *((name, c_uint64) for name in ("warps", "shared_bytes", "seed")),
-        *((name, c_uint64) for name in ("fault", "fault_line", "fault_address")),
+        *((name, c_uint64) for name in ("warps", "shared_bytes", "seed", "shift", "fault")),
         ("counts", c_uint64 * len(Counts._fields)),
+        ("message", ctypes.c_char * 512),
     )
 
 
 @cache
-def _handler(opcode: str, writes: int, count: int) -> int:
-    """The address of the compiled handler. The case of a full warp gets code of its own."""
+def _handler(opcode: str, writes: int, count: int) -> int | None:
+    """The address of the compiled handler, or None for an instruction that has none."""
+    try:
+        body = instructions.body(opcode, writes, count)
+    except NotImplementedError:
+        return None
+    # The case of a full warp gets code of its own.
     source = f"""
         #include "handler.h"
         static inline __attribute__((always_inline))
         void body(Memory *m, Register *r, const int *restrict a, u32 lanes) {{
-            {instructions.body(opcode, writes, count)}
+            {body}
         }}
         void run(Memory *m, Register *r, const int *a, u32 lanes) {{
             if (lanes == ~0u) body(m, r, a, ~0u); else body(m, r, a, lanes);
@@ -90,7 +87,7 @@ def _handler(opcode: str, writes: int, count: int) -> int:
 
 
 @cache
-def _machine() -> ctypes.CDLL:
+def machine() -> ctypes.CDLL:
     return load("machine.cpp")
 
 
@@ -98,7 +95,7 @@ class Kernel:
     """A module's statements as handlers and register numbers. Constants are registers too."""
 
     def __init__(self, module: Module) -> None:
-        self._module = module
+        self._module, self._name = module, module.name.encode()
         self._strings = {name: c_char_p(text) for name, text in module.strings.items()}
         self._symbols = (
             dict.fromkeys(module.shared_arrays, 0)
@@ -116,6 +113,8 @@ class Kernel:
                 raise NotImplementedError(f"the simulator has no register {name}")
             if re.match(r"0[fd]", name):  # a float's bits
                 value = int(name[2:], 16)
+            elif re.match(r"-?\d+\.", name):  # Inductor's inline code has these, as float32
+                (value,) = struct.unpack("I", struct.pack("f", float(name)))
             elif re.match(r"-?\d", name):
                 value = int(name.rstrip("U"), 0) % 2**64
             else:
@@ -157,38 +156,33 @@ class Kernel:
             kind = _Kind.WARP_WIDE if ".sync" in opcode else _Kind.PLAIN
             if name in ("ld", "atom") and ".global" in opcode:
                 kind = _Kind.READS_GLOBAL
+            kind = kind if handler else _Kind.UNKNOWN
         guard = self._register(statement.guard) if statement.guard else -1
         array = (c_int * len(operands))(*operands)
-        return _Instruction(handler, array, kind, guard, statement.negated, writes, len(operands))
+        numbers = kind, guard, statement.negated, writes, len(operands)
+        return _Instruction(handler, array, statement.text.encode(), *numbers)
 
-    def run(
+    def launch(
         self, grid: Sequence[int], shared_bytes: int, parameters: Sequence[bytes], seed: int
-    ) -> Counts:
-        """Run on host memory, in the order that `seed` picks. A fault raises a RuntimeError."""
+    ) -> Launch:
+        """A launch that has yet to run, in the order that `seed` picks."""
         module, packed = self._module, bytearray()
         for parameter, value in zip(module.parameters, parameters, strict=True):
             packed += bytes(parameter.offset - len(packed)) + value
         pointers = [value for value in parameters if len(value) == 8]
         initial = type(self._initial).from_buffer_copy(self._initial)
         initial[5 : len(_SPECIAL)] = [*grid, module.threads]
-        launch = _Launch(
+        return Launch(
+            name=self._name,
             code=self._code,
             initial=initial,
             parameters=bytes(packed),
             pointers=b"".join(pointers),
-            find_region=address_of(allocator().find_region),
             registers=len(initial),
+            parameter_bytes=len(packed),
             pointer_count=len(pointers),
             grid=tuple(grid),
             warps=module.threads // 32,
             shared_bytes=shared_bytes,
             seed=seed,
         )
-        _machine().run_grid(ctypes.byref(launch))
-        if not launch.fault:
-            return Counts(*launch.counts)
-        fault, address = _FAULTS[launch.fault], launch.fault_address
-        if fault == _ASSERTED and address:
-            raise RuntimeError(f"{module.name}: {fault}: {ctypes.string_at(address).decode()}")
-        text = module.statements[launch.fault_line].text
-        raise RuntimeError(f"{module.name}: {fault}, at {text!r} (address {address:#x})")

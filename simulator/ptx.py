@@ -68,7 +68,7 @@ class Module:
                 self.labels[label] = len(self.statements)
         if text.startswith(".branchtargets"):
             self.branch_tables[label] = re.findall(r"\$\w+", text)
-        elif text and not text.startswith((".reg", ".param")):
+        elif text and not text.startswith((".reg", ".param", ".local")):
             # The one call is that of a failed assertion. Its arguments become registers.
             text = re.sub(r"^st\.param(\S+) \[(\w+)(?:\+0)?\]", r"mov\1 \2", text)
             negated, guard, opcode, operands = _match(r"^(?:@(!?)(\S+) )?(\S+) ?(.*)", text)

@@ -1,19 +1,26 @@
 """Runs the kernels on the GPU if there is one, else on the simulator, else in Triton's interpreter.
 
+With `SIMULATOR_GPUS=1` the simulator runs CUDA tensors, and the tests are those of a real GPU.
 Every launch is recorded, so that tests can prove that a kernel ran.
 """
 
 import os
 import shutil
 import zlib
+from importlib import import_module
 from unittest import mock
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
+# Inductor would move Triton's cache in mid-run, and every kernel would be compiled again.
+os.environ.setdefault("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
+if os.environ.get("SIMULATOR_GPUS"):
+    import simulator
+
+    simulator.install(simulator.wanted_gpus())
 # Asking torch loads the real driver, if there is one, and the simulator's then cannot be loaded.
-if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not torch.cuda.is_available():
+elif os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not import_module("torch").cuda.is_available():
     if not (shutil.which("gcc") and shutil.which("g++")):
         os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
     if os.environ.get("TRITON_INTERPRET") != "1":
@@ -23,10 +30,23 @@ if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not torch.cuda.is_available()
         with mock.patch.dict(os.environ, TRITONOPS_BACKEND="triton"):  # every thread's default
             import tritonops
 
+import torch
+
 import simulator
 import tritonops
-from tests.support import BACKENDS, SIMULATED
+from tests.support import BACKENDS, DEVICE, REAL_GPU, SIMULATED
 from tritonops._runtime.launch import watching
+
+# For each marker: whether such tests can run here, and what they need if not.
+NEEDS = {
+    "cuda": (DEVICE.type == "cuda", "CUDA tensors"),
+    "gpu": (REAL_GPU, "a real GPU"),
+    "simulator": (SIMULATED, "the simulator, on CPU tensors"),
+    "stand_in": (DEVICE.type == "cuda" and not REAL_GPU, "the simulator, on CUDA tensors"),
+    "network": (not os.environ.get("HF_HUB_OFFLINE"), "the network"),
+}
+
+RAN = pytest.StashKey[bool]()  # whether a test came to its end
 
 settings.register_profile(
     "seeded",
@@ -53,16 +73,16 @@ def pytest_addoption(parser):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
+    item.stash[RAN] = report.passed
     if report.failed and item.config.getoption("--print-failures"):
         item.config.get_terminal_writer().line(f"\nFAILED {item.nodeid}\n{report.longreprtext}")
     return report
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    if item.get_closest_marker("simulator") and not SIMULATED:
-        pytest.skip("needs the simulator")
+    for marker, (met, need) in NEEDS.items():
+        if not met and item.get_closest_marker(marker):
+            pytest.skip(f"{item.name} needs {need}")
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +93,8 @@ def launches(request):
     recorded = []
     with watching(recorded.append):
         yield recorded
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()  # a launch that faults fails its own test
 
 
 @pytest.fixture(params=list(BACKENDS))
@@ -82,5 +104,5 @@ def backend(request, launches):
         yield request.param
     if request.param != "triton":
         assert not launches
-    elif not request.node.get_closest_marker("no_launch"):
+    elif not request.node.get_closest_marker("no_launch") and request.node.stash.get(RAN, False):
         assert launches, "no kernel ran"

@@ -22,7 +22,6 @@ constexpr u64 MOST_KEPT = 1 << 24;      // bytes of all freed blocks
 
 struct Block {
     u64 size;
-    u64 pool;  // the graph that keeps it usable after it is freed, or 0
     bool freed;
 };
 
@@ -31,7 +30,6 @@ std::mutex &mutex = *new std::mutex;
 std::map<u64, Block> &blocks = *new std::map<u64, Block>;  // by address, without the margin
 std::deque<u64> &kept = *new std::deque<u64>;
 u64 kept_bytes;
-thread_local u64 current_pool;
 
 void retire(u64 address) {
     kept.push_back(address);
@@ -46,9 +44,8 @@ void release(void *data) {
     if (!data) return;
     c10::profiledCPUMemoryReporter().Delete(data);
     std::lock_guard lock(mutex);
-    Block &block = blocks.at(u64(data));
-    block.freed = true;
-    if (!block.pool) retire(u64(data));
+    blocks.at(u64(data)).freed = true;
+    retire(u64(data));
 }
 
 struct Allocator final : c10::Allocator {
@@ -59,7 +56,7 @@ struct Allocator final : c10::Allocator {
             if (size <= MOST_POISONED) std::memset(data, 0xA5, size);
             c10::profiledCPUMemoryReporter().New(data, size);
             std::lock_guard lock(mutex);
-            blocks[u64(data)] = {size, current_pool, false};
+            blocks[u64(data)] = {size, false};
         }
         return {data, data, release, c10::DeviceType::CPU};
     }
@@ -107,20 +104,6 @@ void track_allocations(bool on) {
     c10::SetCPUAllocator(on ? ours : c10::GetDefaultCPUAllocator());
 }
 
-// Blocks that this thread allocates from now on stay usable until `release_pool(pool)`.
-void use_pool(u64 pool) { current_pool = pool; }
-
-void release_pool(u64 pool) {
-    std::lock_guard lock(mutex);
-    std::deque<u64> freed;
-    for (auto &[address, block] : blocks) {
-        if (block.pool != pool) continue;
-        block.pool = 0;
-        if (block.freed) freed.push_back(address);
-    }
-    for (u64 address : freed) retire(address);
-}
-
 // A launch may touch the live blocks that its parameters point into. For memory that torch did not
 // allocate, such as a NumPy array or a mapped file, only the bounds of its mapping are known.
 Fault find_region(u64 address, const u64 *pointers, u64 count, Region *region) {
@@ -128,7 +111,7 @@ Fault find_region(u64 address, const u64 *pointers, u64 count, Region *region) {
     auto any_pointer = [&](auto test) { return std::any_of(pointers, pointers + count, test); };
     if (auto found = block_at(address); found != blocks.end()) {
         u64 start = found->first, end = start + found->second.size;
-        if (found->second.freed && !found->second.pool) return FREED;
+        if (found->second.freed) return FREED;
         *region = {start, end, true};
         bool given = any_pointer([&](u64 p) { return start - MARGIN <= p && p < end + MARGIN; });
         return given && start <= address && address < end ? NONE : OUTSIDE;

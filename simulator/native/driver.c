@@ -53,7 +53,13 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     return CUDA_SUCCESS;
 }
 
-// Triton asks for the device address of each tensor. Here it is the host address.
+// Torch asks this before it touches a device.
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    *flags = 0, *active = 1;
+    return CUDA_SUCCESS;
+}
+
+// Triton asks for the device address of each tensor. Here it is the tensor's own.
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr pointer) {
     *(CUdeviceptr *)value = pointer;
     return CUDA_SUCCESS;

@@ -1,4 +1,5 @@
 // Helpers for the handlers that instructions.py generates. A register holds a value's bits.
+#include <fenv.h>
 #include <math.h>
 #include <string.h>
 
@@ -27,6 +28,14 @@ static inline u64 of_bf16(float f) {
 
 // `.ftz`: a subnormal becomes zero.
 static inline float flushed(float f) { return fabsf(f) < 0x1p-126f ? copysignf(0, f) : f; }
+
+// `fma` that rounds in one direction. `volatile` keeps it between the two changes of mode.
+static inline float directed_fma(volatile float x, float y, float z, int direction) {
+    fesetround(direction);
+    volatile float result = fmaf(x, y, z);
+    fesetround(FE_TONEAREST);
+    return result;
+}
 
 // `prmt`: each 4-bit selector picks one of eight bytes, or with its top bit that byte's sign.
 static inline u32 permute(u64 low, u64 high, u32 selectors) {

@@ -4,42 +4,34 @@
 
 #include <algorithm>
 #include <array>
+#include <cinttypes>
+#include <cstdio>
 #include <numeric>
 #include <random>
 #include <unordered_map>
 #include <vector>
 
-// These five mirror definitions in kernel.py.
-enum Kind { PLAIN, READS_GLOBAL, WARP_WIDE, BRANCH, BRANCH_TABLE, BARRIER, RETURN, ASSERT };
+// These mirror definitions in kernel.py.
+enum Kind { PLAIN, READS_GLOBAL, WARP_WIDE, BRANCH, BRANCH_TABLE, BARRIER, RETURN, ASSERT, UNKNOWN };
 enum SpecialRegister { TID, LANEID, CTAID_X, CTAID_Y, CTAID_Z };
-
-struct Instruction {
-    Handler *run;
-    const int *operands;
-    int kind, guard, negated;  // `guard` is a predicate register, or -1
-    int writes, count;         // the first `writes` of `count` operands are results
-};
-
-struct Counts {
-    u64 instructions, load_sectors, store_sectors, load_bytes, store_bytes;
-    u64 shared_requests, shared_passes, round_trips, program_sectors, races;
-};
-
-struct Launch {
-    const Instruction *code;
-    const u64 *initial;  // a value for each register: a constant, or poison
-    u8 *parameters;
-    const u64 *pointers;  // the 64-bit parameters
-    FindRegion *find_region;
-    u64 registers, pointer_count, grid[3], warps, shared_bytes, seed;
-    u64 fault, fault_line, fault_address;
-    Counts counts;
-};
 
 namespace {
 
 constexpr u64 SECTOR = 32, PAGE = 4096, BANKS = 32;
 constexpr u64 MOST_STEPS = 1ull << 30;  // of a warp between barriers
+
+const char *const FAULTS[] = {  // in the order of `Fault`
+    "",
+    "misaligned address",
+    "access outside the tensors that the kernel was given",
+    "access to freed memory",
+    "write to read-only memory",
+    "access outside shared memory",
+    "device-side assert triggered",
+    "lanes wait for each other at different places",
+    "endless loop",
+    "add this instruction to simulator/instructions.py",
+};
 
 // Remembers who touched each byte of global memory. It relies on programs running one by one.
 class History {
@@ -135,12 +127,20 @@ class Machine : Memory {
     std::vector<u8> shared;
     std::mt19937_64 random;
     u32 program = 0;
+    const Instruction *running = launch.code;
     std::vector<Region> regions;  // those found so far
     Region region = {};           // the one last used
     History history;
 
     u32 fail(Fault fault, u64 address = 0) {
-        if (!launch.fault) launch.fault = fault, launch.fault_address = address;
+        if (launch.fault) return 0;
+        launch.fault = fault;
+        if (fault == ASSERTED && address)
+            snprintf(launch.message, sizeof launch.message, "%s: %s: %s", launch.name,
+                     FAULTS[fault], reinterpret_cast<char *>(address));
+        else
+            snprintf(launch.message, sizeof launch.message, "%s: %s, at '%s' (address %#" PRIx64 ")",
+                     launch.name, FAULTS[fault], running->text, address);
         return 0;
     }
 
@@ -161,7 +161,7 @@ class Machine : Memory {
                 if (Fault fault = enter_region(address)) return fail(fault, address);
             if (address + size > region.end) return fail(OUTSIDE, address);
             if (access != READ && !region.writable) return fail(READ_ONLY, address);
-            at[l] = reinterpret_cast<u8 *>(address);
+            at[l] = reinterpret_cast<u8 *>(address + launch.shift);
             (access == READ ? counts.load_sectors : counts.store_sectors) +=
                 sectors.add(address / SECTOR);
             (access == READ ? counts.load_bytes : counts.store_bytes) += size;
@@ -226,7 +226,7 @@ class Machine : Memory {
             waiting &= ~active;
             for (; line < meeting && !launch.fault; line++) {
                 const Instruction &i = launch.code[line];
-                launch.fault_line = line;
+                running = &i;
                 if ((i.kind == WARP_WIDE || i.kind == BARRIER) && active != warp.live) {
                     waiting |= active;
                     break;
@@ -242,6 +242,7 @@ class Machine : Memory {
                 const int *a = i.operands;
                 if (i.kind == BARRIER) return move(warp, lanes, line + 1);
                 if (i.kind == ASSERT) fail(ASSERTED, r[a[0]][__builtin_ctz(lanes)]);
+                if (i.kind == UNKNOWN) fail(LACKING);
                 if (i.kind == RETURN) warp.live &= ~lanes;
                 if (i.kind == BRANCH) move(warp, lanes, a[0]);
                 if (i.kind == BRANCH_TABLE) EACH warp.line[l] = a[1 + u32(r[a[0]][l]) % (i.count - 1)];

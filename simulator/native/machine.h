@@ -1,4 +1,4 @@
-// What the scheduler (machine.cpp), the allocator and the instruction handlers share.
+// What the scheduler (machine.cpp), the allocator, the CUDA runtime and the handlers share.
 #pragma once
 #include <stdint.h>
 
@@ -19,8 +19,7 @@ typedef u64 Register[32];  // one value for each lane of a warp
 enum Space { GLOBAL, SHARED, PARAM };
 enum Access { READ, WRITE, ATOMIC };
 
-// In the order of `_FAULTS` in kernel.py.
-enum Fault { NONE, MISALIGNED, OUTSIDE, FREED, READ_ONLY, SHARED_OUTSIDE, ASSERTED, DEADLOCK, ENDLESS };
+enum Fault { NONE, MISALIGNED, OUTSIDE, FREED, READ_ONLY, SHARED_OUTSIDE, ASSERTED, DEADLOCK, ENDLESS, LACKING };
 
 typedef struct Memory {
     // Checks a warp's access of `size` bytes a lane at `base[l] + offset`, and fills `at` with the
@@ -39,3 +38,31 @@ typedef struct {
 
 // Finds the region around `address` that a launch with these 64-bit parameters may touch.
 typedef enum Fault FindRegion(u64 address, const u64 *pointers, u64 count, Region *region);
+
+// These three mirror definitions in kernel.py.
+typedef struct {
+    Handler *run;
+    const int *operands;
+    const char *text;
+    int kind, guard, negated;  // `guard` is a predicate register, or -1
+    int writes, count;         // the first `writes` of `count` operands are results
+} Instruction;
+
+typedef struct {
+    u64 instructions, load_sectors, store_sectors, load_bytes, store_bytes;
+    u64 shared_requests, shared_passes, round_trips, program_sectors, races;
+} Counts;
+
+typedef struct {
+    const char *name;
+    const Instruction *code;
+    const u64 *initial;  // a value for each register: a constant, or poison
+    u8 *parameters;
+    const u64 *pointers;  // the 64-bit parameters
+    FindRegion *find_region;
+    u64 registers, parameter_bytes, pointer_count, grid[3], warps, shared_bytes, seed;
+    u64 shift;  // from a global address to the host memory that holds its value
+    u64 fault;
+    Counts counts;
+    char message[512];  // of the fault
+} Launch;

@@ -1,9 +1,10 @@
 """Loading a saved state into a `torch.nn.Module`."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
@@ -12,7 +13,7 @@ from tritonops._checkpoint.report import Report
 from tritonops._checkpoint.ties import is_ordinary, tied_keys
 from tritonops._checkpoint.tree import read_all
 from tritonops._core.dtypes import ELEMENTS
-from tritonops._runtime.internals import has_own_loading_code
+from tritonops._runtime.internals import has_own_loading_code, pytree
 from tritonops._tensors.checks import check_not_read_only, check_target
 
 
@@ -29,7 +30,7 @@ def load_module(module: Module, state: dict[str, Any], where: str, report: Repor
             check_target(f"{where}[{key!r}]", tensor)
             stored.read_into(tensor)
             in_place[stored] = tensor.detach()  # torch skips a copy of memory onto itself
-    values = read_all(state, CPU, in_place)
+    values = read_all(state, CPU, in_place | _beside_their_targets(module, held, state, in_place))
     # A state that was once loaded with assign=True says so, and would replace the parameters.
     for options in getattr(values, "_metadata", {}).values():
         options.pop("assign_to_params_buffers", None)
@@ -51,6 +52,39 @@ def load_module(module: Module, state: dict[str, Any], where: str, report: Repor
     for key, value in (named_tensors(module) | held).items():
         if key in loaded:
             report.note_placed(f"{where}[{key!r}]", value, state[key])
+
+
+def _beside_their_targets(
+    module: Module, held: dict[str, Any], state: dict[str, Any], done: Container[StoredTensor]
+) -> dict[StoredTensor, Tensor]:
+    """The values for a module's own loading code, on the devices where torch would have them.
+
+    A key that the module lacks is one that a hook may rename. Our own layers take host values, and
+    so need no room for a second copy of a cache.
+    """
+    if _has_stock_method(module) and not any(map(has_own_loading_code, module.modules())):
+        return {}
+    ours = tuple(
+        name + "." * bool(name)
+        for name, each in module.named_modules()
+        if is_ours(each) and has_own_loading_code(each)
+    )
+    usual = _first_device(list(named_tensors(module).values()))
+    return {
+        stored: stored.read(_first_device(held[key]) if key in held else usual)
+        for key, value in state.items()
+        if not str(key).startswith(ours)
+        for stored in pytree.tree_leaves(value)
+        if isinstance(stored, StoredTensor) and stored not in done
+    }
+
+
+def _first_device(nest: Any) -> torch.device:
+    return next((t.device for t in pytree.tree_leaves(nest) if is_ordinary(t)), CPU)
+
+
+def is_ours(target: Any) -> bool:
+    return type(target).__module__.startswith("tritonops.")
 
 
 def named_tensors(module: Module) -> dict[str, Tensor]:

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.optim import LBFGS, Adafactor, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tritonops._checkpoint.reader import CPU
+from tritonops._checkpoint.reader import CPU, StoredTensor
 from tritonops._checkpoint.report import Report, listed
 from tritonops._checkpoint.tree import read_all
-from tritonops._runtime.internals import has_own_loading_code
+from tritonops._runtime.internals import has_own_loading_code, pytree
 
 _STOCK = "torch.optim."
 # The state of torch's fused steps that has a value for each element of a parameter.
@@ -25,7 +25,10 @@ def load_optimizer(optimizer: Optimizer, state: Any, where: str, report: Report)
     usual = usual and not has_own_loading_code(optimizer)  # a hook matches parameters as it likes
     if usual:
         state = state | {"param_groups": _matched(optimizer, state["param_groups"], where, report)}
-    optimizer.load_state_dict(read_all(state, CPU))
+    # Torch moves what it has a place for. A hook comes before that, and a step stays on the host.
+    device = groups[0]["params"][0].device if has_own_loading_code(optimizer) else CPU
+    moments = [x for x in pytree.tree_leaves(state) if isinstance(x, StoredTensor) and x.shape]
+    optimizer.load_state_dict(read_all(state, CPU, {x: x.read(device) for x in moments}))
     for old, new in zip(groups, optimizer.param_groups):  # torch moves state, but not a tensor lr
         for name, value in old.items():
             if isinstance(value, Tensor) and isinstance(new.get(name), Tensor):

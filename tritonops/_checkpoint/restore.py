@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tritonops._checkpoint.modules import load_module
+from tritonops._checkpoint.modules import is_ours, load_module
 from tritonops._checkpoint.optimizers import check_scheduler, load_optimizer
 from tritonops._checkpoint.reader import StoredTensor
 from tritonops._checkpoint.report import Report, same_values
@@ -157,7 +157,7 @@ class _Planner:
             if isinstance(target, LRScheduler):
                 check_scheduler(target, state, where, self._report)
             target.load_state_dict(read_all(state, self._device))
-            if not type(target).__module__.startswith("tritonops."):  # ours check what they take
+            if not is_ours(target):  # ours check what they take
                 self._report.note_placed(where, target.state_dict(), state)
 
 

@@ -15,6 +15,7 @@ from tritonops._checkpoint.modules import named_tensors
 from tritonops._checkpoint.reader import CPU, prefer_huge_pages
 from tritonops._checkpoint.ties import is_ordinary
 from tritonops._core.checks import check_storage
+from tritonops._core.layout import layout_of, overlaps_itself
 from tritonops._runtime.internals import pytree, tensor_tables
 from tritonops._tensors.checks import is_read_only
 
@@ -63,18 +64,20 @@ def remember(target: Any, saved: Any = None) -> Undo:
         return reset_attributes  # it builds new state, and leaves the old untouched
     state = target.state_dict()
     unlisted = [remember(t) for t in _unlisted(target, state, saved)]
-    state = _host_copy(state)
+    state, on_devices = _snapshot(state)
     lazy = [(t, type(t), t.data) for t in pytree.tree_leaves(state) if is_lazy(t)]
 
     def undo() -> None:
         reset_attributes()
         try:
+            for put_back in on_devices:
+                put_back()
             target.load_state_dict(state)
         finally:
             reset_attributes()
             for tensor, kind, data in lazy:  # loading initialises these in place
                 tensor.data, tensor.__class__ = data, kind
-            for put_back in unlisted:
+            for put_back in (*on_devices, *unlisted):
                 put_back()
 
     return undo
@@ -99,8 +102,13 @@ def _on_host(t: Tensor) -> Tensor:
     return out.copy_(t.detach())
 
 
-def _host_copy(state: Any) -> Any:
+def _snapshot(state: Any) -> tuple[Any, list[Undo]]:
+    """A copy of `state`, and what gives its tensors on other devices their values back.
+
+    Those are not copied but shared: loading code expects them there, and may have no room for two.
+    """
     memo: dict[int, Any] = {}
+    on_devices = []
     names = {id(v): f"its {k!r}" for k, v in state.items()} if isinstance(state, dict) else {}
     for leaf in pytree.tree_leaves(state):
         if not isinstance(leaf, Tensor) or id(leaf) in memo:
@@ -114,5 +122,9 @@ def _host_copy(state: Any) -> Any:
             raise ValueError(f"{name} is a meta tensor, which holds no values; call to_empty()")
         if is_ordinary(leaf):
             check_storage(name, leaf)
+            if not (leaf.is_cpu or leaf.is_inference() or overlaps_itself(layout_of(leaf))):
+                on_devices.append(remember(leaf))
+                memo[id(leaf)] = leaf
+                continue
         memo[id(leaf)] = _on_host(leaf)
-    return copy.deepcopy(state, memo)
+    return copy.deepcopy(state, memo), on_devices

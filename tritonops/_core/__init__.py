@@ -1,1 +1,1 @@
-"""Layouts, dtypes, `Convert`, checks and uploads: what every other part shares."""
+"""Layouts, dtypes, `Convert` and checks: what every other part shares."""

@@ -1,6 +1,6 @@
-"""Taking in host data: NumPy arrays, and uploads that do not wait."""
+"""Taking in host data: NumPy arrays, and whatever NumPy reads as one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import permutations
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +10,6 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 
 from tritonops._core.checks import check_storage
-from tritonops._core.layout import VECTOR_BYTES
 
 # NumPy's flags for aligned and writable. Asking by name warns for a broadcast array.
 _BEHAVED = 0x0100 | 0x0400
@@ -96,35 +95,3 @@ def usable_strides(shape: Sequence[int], strides: Sequence[int], itemsize: int) 
         0 if size == 1 and (step < 0 or step % itemsize) else step
         for size, step in zip(shape, strides)
     )
-
-
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """`tensor` on `device`. `tensor` is free on return, and an eager upload does not wait."""
-    if tensor.device == device:
-        return tensor
-    if not (tensor.is_cpu and device.type == "cuda"):
-        return tensor.to(device)
-    if torch.compiler.is_compiling():  # Inductor may drop the staging copy as useless
-        return tensor.to(device)
-    # Torch's pinned allocator keeps the block until the stream has passed the copy.
-    staging = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-    return staging.copy_(tensor).to(device, non_blocking=True)
-
-
-def upload_all(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-    """`upload` of each tensor, with one transfer for all that come from the host."""
-    result = list(tensors)
-    packed = [i for i, t in enumerate(result) if t.is_cpu and not t.requires_grad]
-    if device.type == "cuda" and len(packed) > 1 and not torch.compiler.is_compiling():
-        sizes = [-(-result[i].nbytes // VECTOR_BYTES) * VECTOR_BYTES for i in packed]
-        staging = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=True)
-
-        def parts(block: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
-            for i, part in zip(packed, block.split_with_sizes(sizes)):
-                yield i, part[: tensors[i].nbytes].view(tensors[i].dtype).view(tensors[i].shape)
-
-        for i, part in parts(staging):
-            part.copy_(tensors[i])
-        for i, part in parts(staging.to(device, non_blocking=True)):
-            result[i] = part
-    return [upload(tensor, device) for tensor in result]

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from tritonops._runtime import internals
+from tritonops._runtime.driver import launcher
 from tritonops._runtime.internals import triton
-from tritonops._runtime.launch import Variant, load
+from tritonops._runtime.launch import Variant, hardware
 
 HAS_TRITON = triton is not None
 INTERPRETING: bool = HAS_TRITON and triton.knobs.runtime.interpret
@@ -106,7 +107,8 @@ if HAS_TRITON:
 def _build_problem(device: torch.device) -> str | None:
     """Why no kernel can be built for `device`, found by building one that does nothing."""
     try:
-        load(Variant(_empty_kernel, ("i32",), (), (), 1, False), device)
+        variant = Variant(_empty_kernel, ("i32",), (), (), 1, False)
+        launcher(variant, device, hardware(device).cuda_driver)
     except Exception as error:
         return (
             f"Triton cannot build kernels for {device} ({type(error).__name__}: {error}). It needs "

@@ -37,7 +37,7 @@ from tritonops._runtime.backend import INTERPRETING, chosen_backend
 from tritonops._runtime.call import Call, Launch, Pointer, TorchStep
 from tritonops._runtime.driver import LaunchGroup, direct_kernel
 from tritonops._runtime.schema import Parameter
-from tritonops._runtime.unprepared import triton_launcher
+from tritonops._runtime.unprepared import launcher_for
 
 
 class _Miss:
@@ -212,7 +212,7 @@ class _Writer:
             if all(kernels):
                 return lines + self._direct_launches(launches, kernels)
         calls = [
-            self._invocation(triton_launcher(variant, device), (programs, arguments))
+            self._invocation(launcher_for(self.call, variant), (programs, arguments))
             for variant, programs, arguments in launches
         ]
         divisible = self.written and (INTERPRETING or len(calls) > 1)

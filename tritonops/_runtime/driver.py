@@ -9,13 +9,15 @@ import ctypes
 import re
 import struct
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 
-from tritonops._runtime.launch import Variant, leaves, load
+from tritonops._runtime import internals
+from tritonops._runtime.launch import Variant, compiled_for, leaves, switched_to, triton_lock
 
 # Codes of `struct`, whose native "l" packs twice as fast as "q". Triton runs on 64-bit Linux only.
 _FORMATS = {"i32": "i", "i64": "l", "fp64": "d"}
@@ -43,18 +45,23 @@ class Kernel(NamedTuple):
 
 @cache
 def direct_kernel(variant: Variant, device: torch.device) -> Kernel | None:
-    """The kernel if it can be launched here, which its PTX must confirm, and otherwise None."""
-    compiled = load(variant, device)
+    """The kernel, loaded, if it can be launched here. Its PTX must confirm that."""
+    compiled = compiled_for(variant, device)
     types = [name for name in leaves(variant.types) if name != "constexpr"]
     formats = "".join(_FORMATS.get(name, _POINTER) for name in types)
     try:
         metadata, entry = compiled.metadata, _ENTRY.search(compiled.asm["ptx"])
         usual = metadata.num_ctas == 1 and not any(getattr(metadata, name) for name in _UNUSUAL)
-        kernel = Kernel(compiled.function, 32 * metadata.num_warps, metadata.shared, formats)
-    except (AttributeError, KeyError):  # a Triton that has changed
+        sizes = [int(bits) // 8 for bits in _PARAMETER_BITS.findall(entry[1])] if entry else []
+        if not usual or sizes != list(map(struct.calcsize, formats + _SCRATCH)):
+            return None
+        # Triton's own way to load code also builds a launcher, which on 3.6 can take seconds.
+        with triton_lock, switched_to(device):
+            load = internals.triton.runtime.driver.active.utils.load_binary
+            _, function, *_ = load(compiled.name, compiled.kernel, metadata.shared, device.index)
+        return Kernel(function, 32 * metadata.num_warps, metadata.shared, formats)
+    except (AttributeError, KeyError, TypeError):  # a Triton that has changed
         return None
-    sizes = [int(bits) // 8 for bits in _PARAMETER_BITS.findall(entry[1])] if entry else []
-    return kernel if usual and sizes == list(map(struct.calcsize, formats + _SCRATCH)) else None
 
 
 class Buffer(NamedTuple):
@@ -124,3 +131,35 @@ class LaunchGroup:
             message = ctypes.c_char_p()
             cuda.cuGetErrorString(status, ctypes.byref(message))
             raise RuntimeError(f"CUDA error {status}: {(message.value or b'unknown').decode()}")
+
+
+@cache
+def launcher(variant: Variant, device: torch.device, direct: bool) -> Callable[[int, Any], None]:
+    """A function of the number of programs and the arguments, for code that packs nothing ahead.
+
+    Unless the launch may be `direct` and can be, it is left to Triton.
+    """
+    kernel = direct_kernel(variant, device) if direct else None
+    if kernel is None:
+        compiled = compiled_for(variant, device)
+        with triton_lock, switched_to(device):
+            compiled[1, 1, 1]  # loads the code
+        return lambda programs, arguments: compiled[programs, 1, 1](*arguments)
+    group = LaunchGroup([kernel], [[True] * len(kernel.formats)])
+    given = [kind != "constexpr" for kind in variant.types]
+    stream_of = internals.triton.runtime.driver.active.get_current_stream
+
+    def launch(programs: int, arguments: Any) -> None:
+        values = leaves(tuple(compress(arguments, given)))
+        config = group.config(programs, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
+        try:
+            buffer = group.free.pop()
+        except IndexError:
+            buffer = group.new_buffer()
+        group.pack(buffer.memory, 0, config, stream_of(device.index), b"", *values)
+        status = group.launch(buffer.configs[0], group.functions[0], buffer.parameters[0], None)
+        if status:
+            group.recover(status, buffer, device)
+        group.free.append(buffer)
+
+    return launch

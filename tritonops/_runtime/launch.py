@@ -1,4 +1,4 @@
-"""Compiling and loading kernels.
+"""Compiling kernels.
 
 Triton's JIT inspects every argument of every call, and compiles anew for each pattern of ones and
 multiples of 16 that it finds. A plan already knows all that matters, so it states the kernel's
@@ -87,18 +87,16 @@ def switched_to(device: torch.device) -> Any:
     return torch.cuda.device(device.index if device.type == "cuda" else -1)
 
 
-_loaded: dict[tuple[Variant, torch.device], Any] = {}  # never evicted: a graph may hold the code
+_compiled: dict[tuple[Variant, torch.device], Any] = {}  # never evicted: a graph may hold the code
 
 
-def load(variant: Variant, device: torch.device) -> Any:
-    """The variant's one `CompiledKernel` on `device`, which unloads its code if it is dropped."""
+def compiled_for(variant: Variant, device: torch.device) -> Any:
+    """The variant's one `CompiledKernel` for `device`. Its code is not loaded yet."""
     with triton_lock:
-        if (variant, device) not in _loaded:
+        if (variant, device) not in _compiled:
             with switched_to(device):
-                compiled = variant.compile()
-                compiled[1, 1, 1]  # makes a launcher, which loads the code
-            _loaded[variant, device] = compiled
-        return _loaded[variant, device]
+                _compiled[variant, device] = variant.compile()
+        return _compiled[variant, device]
 
 
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:

@@ -262,7 +262,7 @@ class PreparedCalls:
         self, described: _Described, written: list[Tensor], tracked: bool, args: Any
     ) -> Any:
         operation, call = self._operation, _new_call(described.tensors)
-        on_kernels, recording = uses_kernels(call.device), tracked and torch.is_grad_enabled()
+        on_kernels, recording = _on_kernels(call), tracked and torch.is_grad_enabled()
         result = None
         if not (recording and on_kernels):  # only torch's own steps can record a gradient
             planned_args = _as_planned(operation.parameters, args, described, described.sizes, call)
@@ -273,7 +273,7 @@ class PreparedCalls:
 
     def _compile(self, described: _Described, args: Any, symbolic: dict[int, int]) -> Function:
         operation, call = self._operation, _new_call(described.tensors)
-        parameters, on_kernels = operation.parameters, uses_kernels(call.device)
+        parameters, on_kernels = operation.parameters, _on_kernels(call)
         sizes = _symbols(call.trace, described.sizes, symbolic) if symbolic else described.sizes
         planned_args = _as_planned(parameters, args, described, sizes, call)
         result = operation.build(call, on_kernels, planned_args)
@@ -335,6 +335,11 @@ def _new_call(tensors: list[Tensor]) -> Call:
     device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
     assumed = _assumed_hardware[-1] if _assumed_hardware else hardware(device)
     return Call(device, assumed, Trace(), [tensor.data_ptr() for tensor in tensors])
+
+
+def _on_kernels(call: Call) -> bool:
+    """A call with only empty lists has no device, and its operator refuses it."""
+    return call.inputs > 0 and uses_kernels(call.device)
 
 
 def _symbols(trace: Trace, sizes: tuple[int, ...], symbolic: dict[int, int]) -> list[Any]:

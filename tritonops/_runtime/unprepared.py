@@ -9,7 +9,6 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tritonops._core.atomic import uninterrupted
@@ -18,16 +17,16 @@ from tritonops._core.symbols import value_of
 from tritonops._runtime import internals
 from tritonops._runtime.backend import INTERPRETING
 from tritonops._runtime.call import Call, Launch, Pointer, TorchStep
+from tritonops._runtime.driver import launcher
 from tritonops._runtime.interpreter import interpret
-from tritonops._runtime.launch import Variant, announce, load, switched_to
+from tritonops._runtime.launch import Variant, announce, switched_to
 
 
-def triton_launcher(variant: Variant, device: torch.device) -> Callable[[int, Any], None]:
-    """A function of the number of programs and the arguments, which leaves the launch to Triton."""
+def launcher_for(call: Call, variant: Variant) -> Callable[[int, Any], None]:
+    """A function of the number of programs and the arguments, which makes one of the launches."""
     if INTERPRETING:
         return partial(interpret, variant)
-    compiled = load(variant, device)
-    return lambda programs, arguments: compiled[programs, 1, 1](*arguments)
+    return launcher(variant, call.device, call.hardware.cuda_driver)
 
 
 def carry_out(call: Call, inputs: Sequence[Tensor], written: list[Tensor], result: Any) -> Any:
@@ -50,12 +49,12 @@ def carry_out(call: Call, inputs: Sequence[Tensor], written: list[Tensor], resul
 
     def launch_all(launches: list[Launch]) -> None:
         variants, grids, arguments = zip(*launches)
-        launchers = [triton_launcher(variant, call.device) for variant in variants]
+        launchers = [launcher_for(call, variant) for variant in variants]
         grids, arguments = value(grids), value(arguments)
         announce(variants, grids, call.device)
         with switched_to(call.device), uninterrupted() if written else nullcontext():
-            for launcher, programs, each in zip(launchers, grids, arguments):
-                launcher(programs, each)
+            for launch, programs, each in zip(launchers, grids, arguments):
+                launch(programs, each)
 
     try:
         for check, args in call.checks:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tritonops._core.atomic import uninterrupted
-from tritonops._core.host import as_tensor, upload
+from tritonops._core.host import as_tensor
 from tritonops._ops.copy.strided import strided_copy_
+from tritonops._runtime.upload import upload
 from tritonops._tensors.checks import check_target, check_tensor
 from tritonops._tensors.resizing import adopt, check_resizable, reshaped, sized, untracked
 from tritonops._tensors.shared_gradients import checked_grad, grad_of, set_grad
@@ -100,7 +101,7 @@ def on_device(t: Tensor, device: torch.device | str | int) -> Iterator[Tensor]:
 
 
 def _moved(t: Tensor, device: torch.device) -> Tensor:
-    moved = upload(t.detach(), device)
+    moved = upload(t.detach(), device, "t")
     if moved.device != t.device and (grad := checked_grad("t", t)) is not None:
-        moved.grad = upload(grad.detach().to_dense(), device)
+        moved.grad = upload(grad.detach().to_dense(), device, "t.grad")
     return moved

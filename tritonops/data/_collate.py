@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from tritonops._core.host import as_tensor, upload_all
+from tritonops._core.host import as_tensor
 from tritonops._ops.copy.concat import stack
 from tritonops._runtime.backend import uses_kernels
 from tritonops._runtime.internals import torch_collate
+from tritonops._runtime.upload import upload_all
 from tritonops._tensors.foreign import is_foreign, readable, reading
 
 
@@ -31,7 +32,7 @@ def _stack(items: Sequence[Any], **_: Any) -> torch.Tensor:
     if device is None and get_worker_info():  # torch stacks straight into shared memory
         return torch_collate.collate_tensor_fn(tensors)
     with reading(items, tensors):
-        return stack(upload_all(tensors, device) if device else tensors)
+        return stack(upload_all(tensors, device, "an item") if device else tensors)
 
 
 def _stack_tensors(items: Sequence[Any], **_: Any) -> torch.Tensor:

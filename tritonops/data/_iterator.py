@@ -4,11 +4,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.cuda import is_current_stream_capturing
 
 from tritonops._ops.sampling.random import stream_key
 
 if TYPE_CHECKING:
     from tritonops.data._loader import DeviceDataLoader
+
+_CAPTURED = (
+    "a loader's iterator counts its batches on the host, so a CUDA graph would repeat one for "
+    "ever; take the batch before each replay, and copy it into the graph's inputs"
+)
 
 
 class EpochIterator:
@@ -21,6 +27,7 @@ class EpochIterator:
 
     def __init__(self, loader: "DeviceDataLoader") -> None:
         self._loader = loader
+        self._on_gpu = loader.device.type == "cuda"
         self._begun = False
         self._number = 0  # of the next batch
         self._full = 0  # batches below this number are full, and lie in `_rows`
@@ -31,6 +38,8 @@ class EpochIterator:
     def __next__(self) -> Any:
         if is_dynamo_compiling():  # a graph would hold the position as a constant
             return torch.compiler.disable(self.__next__)()
+        if self._on_gpu and is_current_stream_capturing():
+            raise RuntimeError(_CAPTURED)
         number = self._number
         if number >= self._full:
             return self._next_at_an_edge()
@@ -77,6 +86,8 @@ class EpochIterator:
 
     def take(self, number: int) -> Any:
         """Any batch of this epoch, which becomes the one last yielded."""
+        if self._on_gpu and is_current_stream_capturing():
+            raise RuntimeError(_CAPTURED)
         table, (start, count) = self._table, self.batching.span(number)
         batches, self._start, self._rows = self.order.chunk(number)
         if batches != self._chunk:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from tritonops._core.host import upload
 from tritonops._ops.sampling.random import permutation, stream_key
+from tritonops._runtime.upload import upload
 from tritonops.data._batching import Batching
 from tritonops.data._samplers import DeviceSampler
 
@@ -59,7 +59,7 @@ def listed_order(share: "Share", batching: Batching, rows: Tensor) -> Order:
         chosen = rows[start : start + count]
         return chosen if subset is None else subset.index_select(0, chosen)
 
-    rows = upload(rows, share.table.device)
+    rows = upload(rows, share.table.device, "the order of rows")
     return Order(share, batching, stretch, batching.batches)
 
 

@@ -8,7 +8,6 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tritonops._core.atomic import commit
 from tritonops._core.checks import check_storage, whole_number
-from tritonops._core.host import upload, upload_all
 from tritonops._ops.replay.on_cpu import check_priorities
 from tritonops._ops.replay.state import (
     EMPTY,
@@ -22,6 +21,7 @@ from tritonops._ops.sampling.random import resolve_seed
 from tritonops._runtime.backend import on_host
 from tritonops._runtime.internals import mark_static
 from tritonops._runtime.prepared import MISS
+from tritonops._runtime.upload import upload, upload_all
 from tritonops._tensors.foreign import readable, reading
 from tritonops.data import _replay_inputs as inputs
 from tritonops.data._fields import flatten, stack_rows
@@ -223,7 +223,7 @@ class ReplayBuffer:
         flags = [] if mask is None else [inputs.per_env(mask, "mask", self.num_envs)]
         if self._storage and self._calls:
             with reading([mask], flags):
-                uploaded = upload(flags[0], self._storage.device) if flags else None
+                uploaded = upload(flags[0], self._storage.device, "mask") if flags else None
                 self._calls.end_episodes.call(self._storage.ledger, uploaded)
 
     def sample(self, batch_size: int, *, beta: float | Tensor = 0.4) -> Transitions:
@@ -321,7 +321,7 @@ class ReplayBuffer:
             check_storage("priorities", values)
             check_priorities(values)
         with reading([key, priorities], [keys, values]):
-            uploaded = upload_all([keys, values], storage.device)
+            uploaded = upload_all([keys, values], storage.device, "key or priorities")
             calls.update.call(storage.ledger, self._state, *uploaded, alpha)
 
     def check(self) -> None:
@@ -429,7 +429,7 @@ class ReplayBuffer:
         if not (lead or is_compiling()):
             calls.remember_route(items + numbers, checked)
         with reading(items + numbers, checked):
-            tensors = upload_all(checked, storage.device)
+            tensors = upload_all(checked, storage.device, inputs.A_VALUE)
             values, step = tensors[: len(items)], tensors[len(items) :]
             try:
                 if self._storage is None and frames > 1 and _cannot_raise(storage.device):

@@ -12,8 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from tritonops._core.arrays import numpy_view
 from tritonops._core.checks import check_storage
-from tritonops._core.host import as_tensor, upload
-from tritonops._core.layout import VECTOR_BYTES, dense
+from tritonops._core.host import as_tensor
+from tritonops._core.layout import dense
 from tritonops._ops.images.recipe import statistics_on
 from tritonops._ops.replay import extend_reference, reference
 from tritonops._ops.replay.images import sample_images
@@ -23,8 +23,9 @@ from tritonops._ops.replay.writing import ADD, END_EPISODES, EXTEND, UPDATE
 from tritonops._runtime.backend import chosen_backend, on_host, uses_kernels
 from tritonops._runtime.internals import increment_version, is_observed
 from tritonops._runtime.prepared import MISS, PreparedCalls
+from tritonops._runtime.upload import MOST_STAGED_BYTES, padded_bytes, refuse_in_capture, upload_all
 from tritonops.data._fields import builder
-from tritonops.data._replay_inputs import STEP_NAMES
+from tritonops.data._replay_inputs import A_VALUE, STEP_NAMES
 from tritonops.data._replay_storage import Group, Storage, lasting
 
 _MOST_ROUTES = 4
@@ -145,6 +146,8 @@ class BufferCalls:
             return
         uncast = all(t.dtype == dtype for t, (_, dtype) in zip(checked, storage.models))
         if not on_host(storage.device):
+            if sum(given[i].nbytes for i in arrays) > MOST_STAGED_BYTES:
+                return
             add = self._through_tensors(_Staging(given, checked, arrays, storage.device), count)
         elif uncast and len(arrays) == len(given) and not uses_kernels(storage.device):
             add = self._numpy_route()
@@ -174,7 +177,7 @@ class BufferCalls:
         def add(values: Values, step: Values) -> None:
             tensors = convert(values + step)
             if attempt(*held, tensors[:count], tensors[count:], *options) is MISS:
-                tensors = [upload(tensor.detach(), storage.device) for tensor in tensors]
+                tensors = upload_all([x.detach() for x in tensors], storage.device, A_VALUE)
                 call(*held, tensors[:count], tensors[count:], *options)
 
         return add
@@ -186,7 +189,7 @@ class _Staging:
     def __init__(
         self, given: Values, checked: list[Tensor], arrays: list[int], device: torch.device
     ) -> None:
-        sizes = [-(-given[i].nbytes // VECTOR_BYTES) * VECTOR_BYTES for i in arrays]
+        sizes = [padded_bytes(given[i].nbytes) for i in arrays]
         *offsets, self._size = accumulate(sizes, initial=0)
         self._record = np.dtype(
             {
@@ -204,6 +207,8 @@ class _Staging:
         ]
 
     def __call__(self, values: Values) -> list[Tensor]:
+        if self._pinned:
+            refuse_in_capture(A_VALUE, self._block.device)
         # Torch's pinned allocator keeps the block until the stream has passed the copy.
         host = torch.empty(self._size, dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
         all_arrays = len(values) == len(self._parts)

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from tritonops._core.checks import whole_number
 from tritonops._core.dtypes import ELEMENTS
-from tritonops._core.host import upload
 from tritonops._runtime.internals import pytree
+from tritonops._runtime.upload import upload
 from tritonops._tensors.foreign import readable
 from tritonops.data._fields import flatten, stack_rows
 
 STEP_NAMES = ("reward", "terminated", "truncated", "keep")
+A_VALUE = "a value of the step"
 _PROBED_STEPS, _PROBED_ENVS, _LEAST_PROBED = 64, 4, 8  # of a buffer's first `extend`
 
 Lead = tuple[int, ...]  # the leading dims of many steps: (time, envs), or (time,) for one env
@@ -125,4 +126,4 @@ def beta_on(device: torch.device, beta: Tensor) -> Tensor:
     if beta.numel() != 1:
         raise ValueError(f"beta has {beta.numel()} values; give one")
     plain = beta.dtype in (torch.float32, torch.float64) and not beta.requires_grad
-    return upload(beta if plain else vector(beta, "beta"), device)
+    return upload(beta if plain else vector(beta, "beta"), device, "beta")

@@ -13,7 +13,6 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 from tritonops._core.augment import Augment
 from tritonops._core.convert import Convert, needs_image_kernel, statistics_of
 from tritonops._core.dtypes import element
-from tritonops._core.host import upload
 from tritonops._core.layout import layout_of
 from tritonops._core.memory import allocating
 from tritonops._ops.copy.gather_steps import select_rows
@@ -22,6 +21,7 @@ from tritonops._ops.images.recipe import encode_recipes, recipe_of, statistics_o
 from tritonops._ops.rows.gather import gather_rows
 from tritonops._ops.rows.gather_span import gather_span
 from tritonops._runtime.internals import pytree
+from tritonops._runtime.upload import upload
 from tritonops._tensors.checks import check_tensor
 from tritonops._tensors.foreign import readable
 from tritonops.data._fields import (
@@ -77,7 +77,7 @@ class Table(Dataset[Any]):
             return self._gather
         generator = None
         if self.augments:
-            generator = upload(torch.tensor([seed, clock], device="cpu"), self.device)
+            generator = upload(torch.tensor([seed, clock], device="cpu"), self.device, "the seed")
         return partial(self._gather_images, generator)
 
     def _gather_images(

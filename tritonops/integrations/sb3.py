@@ -12,8 +12,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
 from tritonops import data
-from tritonops._core.host import upload
 from tritonops._runtime.internals import pytree
+from tritonops._runtime.upload import upload
 
 __all__ = ["ReplayBuffer"]
 
@@ -197,7 +197,8 @@ def _normal_reward(env: VecNormalize, reward: Tensor) -> Tensor:
 def _normal_obs(env: VecNormalize, obs: Observations) -> Observations:
     def normal(value: Tensor, statistics: Any) -> Tensor:
         both = np.stack([statistics.mean, np.sqrt(statistics.var + env.epsilon)])
-        mean, deviation = upload(torch.from_numpy(both), value.device)  # float64, as theirs
+        # They are float64, as theirs are.
+        mean, deviation = upload(torch.from_numpy(both), value.device, "VecNormalize's state")
         return ((value - mean) / deviation).clamp_(-env.clip_obs, env.clip_obs).float()
 
     if isinstance(env.obs_rms, dict):

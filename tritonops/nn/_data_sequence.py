@@ -11,7 +11,7 @@ from torch import Tensor
 from tritonops._core.atomic import commit
 from tritonops._core.checks import whole_number
 from tritonops._core.dtypes import element
-from tritonops._core.host import as_tensor, upload
+from tritonops._core.host import as_tensor
 from tritonops._core.memory import allocating
 from tritonops._ops.label_cache.on_cpu import checked_ids, highest_label
 from tritonops._ops.label_cache.op import data_sequence, data_sequence_with_ids
@@ -22,6 +22,7 @@ from tritonops._ops.sampling.random import resolve_seed
 from tritonops._runtime.backend import on_host
 from tritonops._runtime.internals import disable_compiler, mark_static
 from tritonops._runtime.prepared import MISS, PreparedCalls
+from tritonops._runtime.upload import upload
 from tritonops._tensors.checks import checked_tensor
 from tritonops.nn._sequence_state import find_misfit, without_spare_labels
 
@@ -279,11 +280,11 @@ class DataSequence(torch.nn.Module):
         if labels.is_cpu and not data.is_cpu:
             if _readable(labels):
                 highest_label(labels, self.label_start, tensors[1].shape[0])
-            labels = upload(labels, data.device)
+            labels = upload(labels, data.device, "labels")
         if ids is not None and ids.is_cpu and not data.is_cpu:
             if _readable(ids):
                 checked_ids(ids)
-            ids = upload(ids, data.device)
+            ids = upload(ids, data.device, "ids")
         options = bool(self.training), self.label_start, self.k, self.balance_matches
         if ids is None:
             outs = self._calls.call(*tensors, data, labels, *options)

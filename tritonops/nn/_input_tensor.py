@@ -8,10 +8,10 @@ from torch import Tensor
 
 from tritonops._core.checks import whole_number
 from tritonops._core.convert import Convert, encode, needs_image_kernel, statistics_of
-from tritonops._core.host import upload_all
 from tritonops._ops.copy.batch import batch_samples
 from tritonops._ops.images.op import batch_converted
 from tritonops._runtime.prepared import MISS
+from tritonops._runtime.upload import upload_all
 from tritonops._tensors.foreign import readable, reading
 
 
@@ -70,7 +70,7 @@ class InputTensor(torch.nn.Module):
     def _join(self, tensors: list[Tensor]) -> Tensor:
         for tensor in (self._place, *tensors):
             if not tensor.is_cpu:
-                tensors = upload_all(tensors, tensor.device)
+                tensors = upload_all(tensors, tensor.device, "an item")
                 break
         text = encode(self.convert)
         if needs_image_kernel(text):

@@ -9,9 +9,9 @@ from torch import Tensor
 from tritonops._core import convert as _convert
 from tritonops._core.convert import Convert
 from tritonops._core.dtypes import ELEMENTS
-from tritonops._core.host import upload
 from tritonops._core.layout import Layout
 from tritonops._runtime.call import Call, TorchStep
+from tritonops._runtime.upload import upload_constant
 
 
 def kernels_can_convert(source: torch.dtype, convert: Convert | None) -> bool:
@@ -24,7 +24,7 @@ def _per_channel(
 ) -> Any:
     """A mean or std in the form that broadcasts against a converted batch."""
     if isinstance(value, Sequence):
-        value = upload(torch.tensor(value, dtype=dtype, device="cpu"), device)
+        value = upload_constant(torch.tensor(value, dtype=dtype, device="cpu"), device)
     if not isinstance(value, Tensor):
         return value
     return value.to(dtype).reshape(-1, *[1] * (rank - 1 - _convert.channel_axis(convert, rank)))

@@ -9,10 +9,10 @@ from torch import Tensor
 from tritonops._core.arrays import numpy_view
 from tritonops._core.checks import check_alike, check_storage
 from tritonops._core.dtypes import ELEMENTS
-from tritonops._core.host import as_tensor, upload
+from tritonops._core.host import as_tensor
 from tritonops._core.layout import Layout
-from tritonops._runtime.internals import dispatches_plainly
 from tritonops._runtime.schema import check_tensor_list
+from tritonops._runtime.upload import is_readable, upload
 
 
 def take_index(fields: Sequence[Tensor], index: Any) -> Tensor:
@@ -24,12 +24,10 @@ def take_index(fields: Sequence[Tensor], index: Any) -> Tensor:
         index = as_tensor(index, "index")
         index = index if index.numel() else index.long()  # NumPy reads [] as floats
     if index.is_cpu and len(fields) and isinstance(fields[0], Tensor) and not fields[0].is_cpu:
-        real = type(index) is Tensor and not torch.compiler.is_compiling()
-        # A transform's wrapper or a lazy view does not hold its values at its address.
-        if real and index.dtype in (torch.int32, torch.int64) and dispatches_plainly([index]):
+        if is_readable(index) and index.dtype in (torch.int32, torch.int64):
             check_storage("index", index)
             check_range(fields, index)
-        index = upload(index, fields[0].device)
+        index = upload(index, fields[0].device, "index")
     return index
 
 

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from tritonops._core.checks import check_broadcast, check_writable
 from tritonops._core.dtypes import element, kernels_can_cast
-from tritonops._core.host import upload
 from tritonops._core.layout import Layout, dense
 from tritonops._runtime.autograd import Gradient
 from tritonops._runtime.backend import HAS_TRITON
 from tritonops._runtime.call import Call, TorchStep
 from tritonops._runtime.library import Operator, batch_first
+from tritonops._runtime.upload import upload
 
 if HAS_TRITON:
     from tritonops._ops.copy.plan import plan_moves
@@ -134,7 +134,7 @@ def _check_into(dst: Layout, src: Layout) -> None:
 
 
 def _reference_into(dst: Tensor, src: Tensor) -> None:
-    dst.copy_(src.clone() if src.device == dst.device else upload(src, dst.device))
+    dst.copy_(src.clone() if src.device == dst.device else upload(src, dst.device, "src"))
 
 
 def _plan_into(call: Call, _: None, dst: Layout, src: Layout) -> None:

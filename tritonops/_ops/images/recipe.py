@@ -23,8 +23,8 @@ from tritonops._core.convert import (
     needs_image_kernel,
     value_count,
 )
-from tritonops._core.host import upload
 from tritonops._core.layout import Layout
+from tritonops._runtime.upload import upload
 
 # A sample has a word of random bits for each of these. The flip is the lowest bit of the shift's.
 CROP, SHIFT, CUTOUT, WORDS = 0, 1, 2, 4
@@ -97,7 +97,8 @@ def _decode(text: str, statistics: Iterator[Any]) -> Recipe:
 
 def statistics_on(device: torch.device, statistics: Sequence[Tensor]) -> list[Tensor]:
     """The present values of a Convert's tensors, where the samples are. They get no gradient."""
-    return [upload(each.detach() if each.requires_grad else each, device) for each in statistics]
+    values = [each.detach() if each.requires_grad else each for each in statistics]
+    return [upload(each, device, "a Convert's mean or std") for each in values]
 
 
 def fitted(convert: Convert, height: int, width: int) -> list[tuple[int, int]]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tritonops._core.checks import check_storage, whole_number
 from tritonops._core.dtypes import element
-from tritonops._core.host import as_tensor, upload
+from tritonops._core.host import as_tensor
 from tritonops._core.layout import Layout, dense
 from tritonops._ops.mining.on_cpu import mine_on_cpu
 from tritonops._ops.mining.reference import NAMES, check_whole, mine
@@ -15,6 +15,7 @@ from tritonops._runtime.backend import HAS_TRITON
 from tritonops._runtime.call import Call
 from tritonops._runtime.library import Operator, batch_first
 from tritonops._runtime.prepared import MISS
+from tritonops._runtime.upload import is_readable, upload
 
 if HAS_TRITON:
     from tritonops._ops.mining.plan import plan_mining
@@ -81,10 +82,10 @@ def _beside(distances: Tensor, name: str, names: Any) -> Tensor | None:
     names = names if isinstance(names, Tensor) else as_tensor(names, name)
     if not names.is_cpu or distances.is_cpu:
         return names
-    if type(names) is Tensor and not torch.compiler.is_compiling():
+    if is_readable(names):
         check_storage(name, names)
         check_whole(name, names)
-    return upload(names, distances.device)
+    return upload(names, distances.device, name)
 
 
 def _check_mode(mode: Any) -> None:

@@ -1,0 +1,113 @@
+import importlib
+import itertools
+import re
+import sys
+
+import pytest
+import torch
+
+import tritonops
+from tests.support import DEVICE, INTERPRETED, ON_CUDA, assert_same, run_python
+
+for needed in ("matplotlib", "mlxtend"):
+    pytest.importorskip(needed)
+from examples import triplet_mnist
+
+
+@pytest.fixture(scope="module")
+def mnist():
+    return triplet_mnist.load_mnist()
+
+
+@pytest.fixture
+def run_example(monkeypatch, capsys):
+    """Runs an example in this process, by default on the backend that a user gets."""
+
+    def run(name, *arguments, backend="auto" if DEVICE.type == "cuda" else "torch"):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        with tritonops.backend(backend):
+            importlib.import_module(f"examples.{name}").main()
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_triplet_batches_are_the_same_on_both_backends(mnist, launches):
+    results = []
+    for name in ("torch", "triton"):
+        assert not launches
+        with tritonops.backend(name):
+            batches = triplet_mnist.triplets(*triplet_mnist.make_pipeline(mnist[0], DEVICE, 0))
+            results.append(list(itertools.islice(batches, 20)))
+    assert_same(*results)
+    assert len(launches) == 20 * 4
+
+
+@pytest.mark.integration
+@pytest.mark.skipif(INTERPRETED, reason="needs a GPU or the simulator")
+def test_triplet_network_reaches_96_percent_on_cuda_tensors(tmp_path):
+    """As `make demo-kernels`. That backend raises where its kernels cannot run."""
+    program = (
+        "-m",
+        "examples.triplet_mnist",
+        "--device",
+        "cuda",
+        "--picture",
+        tmp_path / "picture.png",
+    )
+    settings = {"TRITONOPS_BACKEND": "triton", "OMP_NUM_THREADS": "1"}
+    printed = run_python(*ON_CUDA, *program, **settings)
+    assert "Triton kernels on cuda" in printed
+    assert float(re.search(r"Accuracy: ([\d.]+)% of 4,400", printed)[1]) >= 96
+    assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.integration
+def test_triplet_training_resumes_bit_for_bit_in_a_new_process(run_example, tmp_path):
+    common = ("--device", "cpu", "--steps", 24, "--checkpoint")
+    run_example("triplet_mnist", *common, tmp_path / "unbroken", "--stop-at", 23)
+    run_example("triplet_mnist", *common, tmp_path / "broken", "--stop-at", 11)
+    halfway = tritonops.load(tmp_path / "broken")
+    environment = {"TRITON_INTERPRET": None, "OMP_NUM_THREADS": "1"}
+    run_python(
+        "-m", "examples.triplet_mnist", *common, tmp_path / "broken", "--stop-at", 23, **environment
+    )
+    unbroken, resumed = (tritonops.load(tmp_path / name) for name in ("unbroken", "broken"))
+    assert (halfway["step"], resumed["step"]) == (11, 23)
+    for part in ("model", "sequence"):
+        assert_same(list(resumed[part].values()), list(unbroken[part].values()))
+
+
+@pytest.mark.integration
+def test_triplet_example_under_torchrun(tmp_path):
+    launcher = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    )
+    options = ("--device", "cpu", "--stop-at", 6, "--checkpoint", tmp_path / "run.st")
+    run_python(*launcher, "-m", "examples.triplet_mnist", *options, TRITON_INTERPRET=None)
+    first, second = (tritonops.load(tmp_path / f"run.rank{rank}.st") for rank in range(2))
+    assert_same(list(first["model"].values()), list(second["model"].values()))
+    assert not torch.equal(first["sequence"]["cache"], second["sequence"]["cache"])
+
+
+@pytest.mark.integration
+@pytest.mark.network
+def test_frames_get_the_classes_of_ordinary_preprocessing(run_example):
+    pytest.importorskip("timm")
+    printed = run_example("classify_frames")
+    assert "same classes" in printed
+    assert re.search("chelsea: .*cat", printed) and "coffee: espresso" in printed
+
+
+@pytest.mark.integration
+def test_dqn_learns_and_resumes(run_example, tmp_path):
+    pytest.importorskip("gymnasium")
+    options = ("--picture", tmp_path / "curve.png", "--checkpoint", tmp_path / "run")
+    run_example("dqn_cartpole", "--steps", 2048, *options)
+    printed = run_example("dqn_cartpole", "--steps", 6144, *options)
+    assert "Resumed at step 2048" in printed and (tmp_path / "curve.png").exists()
+    assert float(re.search(r"Best checkpoint: ([\d.]+)", printed)[1]) > 100  # chance gives 22

@@ -1,0 +1,58 @@
+"""The manual's code runs as it stands, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+import tritonops
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.manual
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+)
+def test_code_runs(page, tmp_path, monkeypatch, launches):
+    monkeypatch.chdir(tmp_path)
+    for package in re.findall(r"^(?:import|from) (\w+)", "".join(blocks(page)), re.M):
+        pytest.importorskip(package)
+    namespace = {}
+    for block in blocks(page):
+        exec(compile(block, str(page), "exec"), namespace)
+    assert launches
+
+
+def test_links_resolve():
+    links = [
+        (page, link)
+        for page in PAGES
+        for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text())
+    ]
+    assert links
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.is_file(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], link
+
+
+def test_every_public_name_is_in_the_manual():
+    text = "".join(page.read_text() for page in PAGES)
+    for module in (tritonops, tritonops.nn, tritonops.data):
+        assert not [name for name in module.__all__ if not re.search(rf"\b{name}\b", text)]
+
+
+@pytest.mark.parametrize(
+    "fact", ["ROCm.*XPU.*--no-deps", "MPS", "bCopyDiff", "keeps the sign", "MyCaffe.*label_start"]
+)
+def test_the_manual_warns_of_what_differs_elsewhere(fact):
+    paragraphs = [text for page in PAGES for text in page.read_text().split("\n\n")]
+    assert any(re.search(fact, text, re.S) for text in paragraphs)

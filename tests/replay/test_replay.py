@@ -1,0 +1,531 @@
+import copy
+import itertools
+import pickle
+from collections import Counter, namedtuple
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+from torch.utils._pytree import tree_leaves
+
+import tritonops
+from tests.support import (
+    BACKENDS,
+    DEVICE,
+    R,
+    assert_distributed,
+    assert_same,
+    noise,
+    on_device_paths,
+    on_host_paths,
+    tensor,
+)
+from tests.support.replay_log import PER_FIELD, Log, filled
+from tritonops import Augment, Convert
+from tritonops.data import ReplayBuffer
+
+SHARING = [{}, {"share_next_obs": True}, {"frame_stack": 3}, {"frame_stack": PER_FIELD}]
+STEPS = 6  # for each environment, so that they wrap often
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, envs, n_step, sharing, alpha, nested, converts, augments, seed):
+        super().__init__()
+        convert = Convert(torch.float64, scale=2, mean=1, flip_rows=True) if converts else None
+        augment = Augment(flip=True) if augments else None
+        self.converts, self.augments = converts, augments
+        self.options = dict(num_envs=envs, device=DEVICE, n_step=n_step, gamma=0.9, **sharing)
+        self.options["priority_alpha"] = alpha
+        for name, option in (("convert", convert), ("augment", augment)):
+            self.options[name] = {"image": option} if nested else option
+        buffer = ReplayBuffer(STEPS * envs, seed=seed, **self.options)
+        self.log = Log(buffer, sharing.get("frame_stack"), nested, seed)
+        self.alpha, self.shared, self.keys = alpha, bool(sharing), {}
+        self.add(1, 0.2, 0.0)
+
+    def forms(self, image):
+        image = image[..., ::-1, :] * 2.0 - 1 if self.converts else image
+        return [image, image[..., ::-1]] if self.augments else [image]
+
+    def check_window(self, windows, place, numbers):
+        """Its steps share one draw of the Augment."""
+        checks = (
+            self.log.check(windows, (place, i), [n], self.forms) for i, n in enumerate(numbers)
+        )
+        assert len(set(checks)) == 1
+
+    def check_starts(self, numbers, keys, weights):
+        must, may = self.log.held(STEPS, self.shared)
+        assert set(numbers) <= may and len(must) <= len(self.log.buffer) <= len(may)
+        for key, number in zip(keys.tolist(), numbers):
+            assert self.keys.setdefault(key, number) == number
+        chances = np.array([self.log.steps[n].priority ** (self.alpha or 0) for n in numbers])
+        np.testing.assert_allclose(weights.cpu(), chances**-0.5 / (chances**-0.5).max(), 1e-5)
+
+    @rule(
+        count=st.sampled_from([3, 1, 8]),
+        ending=st.sampled_from([0.3, 0.0, 1.0]),
+        skipping=st.sampled_from([0.3, 0.0]),
+    )
+    def add(self, count, ending, skipping):
+        for _ in range(count):
+            self.log.add(ending, skipping, resetting=0.15 * self.shared)
+
+    @rule(
+        count=st.sampled_from([3, 8]),
+        ending=st.sampled_from([0.3, 0.0, 1.0]),
+        skipping=st.sampled_from([0.3, 0.0]),
+    )
+    def extend(self, count, ending, skipping):
+        self.log.extend(count, ending, skipping, 0.15 * self.shared)
+
+    @rule(everywhere=st.booleans())
+    def end_episodes(self, everywhere):
+        mask = [self.log.random.random() < 0.5 for _ in self.log.by_env]
+        self.log.end_episodes(None if everywhere else mask)
+
+    @rule()
+    def sample(self):
+        batch = self.log.buffer.sample(24, beta=0.5)
+        numbers = batch.action.tolist()
+        self.check_starts(numbers, batch.key, batch.weight)
+        runs = [self.log.run(number, self.log.buffer.n_step) for number in numbers]
+        forms = {self.log.check(batch, place, run, self.forms) for place, run in enumerate(runs)}
+        assert any(obs != next_obs for obs, next_obs in forms) == self.augments
+
+    @rule(length=st.sampled_from([4, 1, 18, 70]))
+    def sample_windows(self, length):
+        windows = self.log.buffer.sample_windows(5, length, beta=0.5)
+        self.check_starts(windows.action[:, 0].tolist(), windows.key[:, 0], windows.weight[:, 0])
+        for place, first in enumerate(windows.action[:, 0].tolist()):
+            numbers = self.log.run(first, length)
+            assert windows.valid[place].tolist() == [i < len(numbers) for i in range(length)]
+            self.check_window(windows, place, numbers)
+        assert not any(field[~windows.valid].any() for field in tree_leaves(tuple(windows)))
+
+    @rule(length=st.sampled_from([3, 1, 2, 5]), next_obs=st.booleans())
+    def sample_across_episodes(self, length, next_obs):
+        must, _ = self.log.held(STEPS, self.shared)
+        if not any(len(self.log.run(number, length, True)) == length for number in must):
+            return
+        options = {"beta": 0.5, "across_episodes": True, "next_obs": next_obs}
+        windows = self.log.buffer.sample_windows(5, length, **options)
+        assert windows.valid.all() and (windows.next_obs is not None) == next_obs
+        self.check_starts(windows.action[:, 0].tolist(), windows.key[:, 0], windows.weight[:, 0])
+        for place, first in enumerate(windows.action[:, 0].tolist()):
+            numbers = self.log.run(first, length, True)
+            ends = [self.log.steps[number].ends for number in numbers]
+            assert windows.first[place].tolist() == [True, *ends[:-1]]
+            self.check_window(windows, place, numbers)
+
+    @precondition(lambda self: self.alpha is not None and self.keys)
+    @rule()
+    def update_priorities(self):
+        """With duplicates, and with keys that are long gone."""
+        must, may = self.log.held(STEPS, self.shared)
+        known = [key for key, number in self.keys.items() if number in must or number not in may]
+        keys = self.log.random.choices(known or [0], k=9)
+        priorities = [self.log.random.choice([0.5, 1.5, 3.0, 4.0]) for _ in keys]
+        self.log.buffer.update_priorities(tensor(keys), tensor(priorities))
+        for key, priority in zip(keys, priorities):
+            if self.keys.get(key) in must:
+                self.log.steps[self.keys[key]].priority = priority
+                self.log.highest = max(self.log.highest, priority)
+
+    @rule()
+    def resume(self):
+        fresh = ReplayBuffer(self.log.buffer.capacity, **self.options)
+        fresh.load_state_dict(self.log.buffer.state_dict())
+        self.log.buffer = fresh
+
+    def teardown(self):
+        """Whatever was drawn, end with a wrapped buffer and every kind of read."""
+        self.sample()
+        self.resume()
+        self.extend(STEPS + 2, 0.3, 0.2)
+        self.end_episodes(False)
+        self.add(2, 0.0, 0.2)
+        self.sample()
+        if self.alpha is not None:
+            self.update_priorities()
+        self.sample_windows(4)
+        self.sample_across_episodes(2, self.log.nested)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("alpha", [None, 0.7])
+@pytest.mark.parametrize("sharing", SHARING, ids=["apart", "shared", "stacked", "per field"])
+def test_every_combination_follows_the_log(backend, sharing, alpha):
+    effort = settings(max_examples=1 if backend == "triton" else 4, stateful_step_count=6)
+    nested = [True] if sharing.get("frame_stack") == PER_FIELD else [False, True]
+    for seed, rest in enumerate(itertools.product([1, 3], [1, 3], nested, [False, True])):
+        augments = seed.bit_count() % 2 == 1  # so it meets each pair of the other options
+        options = (*rest[:2], sharing, alpha, *rest[2:], augments, seed)
+        run_state_machine_as_test(lambda options=options: Machine(*options), settings=effort)
+
+
+@pytest.mark.parametrize("envs", [8, 600])
+def test_many_environments_with_everything_on(backend, envs):
+    options = {"n_step": 3, "frame_stack": 4, "priority_alpha": 0.6}
+    buffer, log = filled(14, envs, 10, resetting=0.1, **options)
+    batch = buffer.sample(100)
+    for place, number in enumerate(batch.action.tolist()):
+        log.check(batch, place, log.run(number, 3))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("envs", [1, 3, 520])
+@pytest.mark.parametrize("sharing", SHARING)
+def test_backends_hold_the_same_state_and_draw_alike(sharing, envs):
+    results = []
+    for name in BACKENDS:
+        with tritonops.backend(name):
+            buffer, _ = filled(25, envs, 9, resetting=0.1 * bool(sharing), n_step=2, **sharing)
+            drawn = (*buffer.sample(40), *buffer.sample_windows(9, 3))
+            results.append(
+                tree_leaves(
+                    (
+                        drawn,
+                        buffer.state_dict(whole=True)["ring"],
+                        buffer.state_dict(whole=True)["state"],
+                    )
+                )
+            )
+    for other in results[1:]:
+        assert_same(other, results[0])
+
+
+def test_many_draws_in_a_row_are_the_kernels():
+    """The torch backend makes random numbers ahead, which no reload or other size may upset."""
+    results = []
+    for name in ("torch", "triton"):
+        with tritonops.backend(name):
+            buffer, _ = filled(9)
+            saved = copy.deepcopy(buffer.state_dict())
+            keys = [buffer.sample(count).key for count in [5] * 20 + [6, 5, 5, 7, 5]]
+            saved["state"][0] += 1  # another seed, at the same time
+            saved["state"][1] = buffer.state_dict(whole=True)["state"][1]
+            buffer.load_state_dict(saved)
+            results.append(keys + [buffer.sample(5).key for _ in range(3)])
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("options", [*SHARING, {"priority_alpha": 0.5, "frame_stack": 2}])
+@on_device_paths
+def test_paths_that_never_read_on_the_host_agree(backend, options):
+    def play():
+        buffer, _ = filled(25, steps=9, n_step=2, **options)
+        if "priority_alpha" in options:
+            buffer.update_priorities(buffer.sample(9).key, R(9))
+        return tree_leaves((*buffer.sample(40), *buffer.sample_windows(9, 3)))
+
+    with tritonops.backend("torch"):
+        expected = play()
+    torch.testing.assert_close(play(), expected)
+
+
+@pytest.mark.parametrize("sharing", SHARING)
+def test_one_long_episode_fills_the_whole_capacity(backend, sharing):
+    buffer, log = filled(0, envs=1, steps=5, **sharing)
+    for count in range(1, 25):
+        log.add(0.0)
+        assert len(buffer) == min(count, 5)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"frame_stack": 2}, {"frame_stack": 2, "priority_alpha": 1}]
+)
+def test_sampling_is_uniform_over_all_steps_held(backend, options):
+    buffer, log = filled(16, steps=8, skipping=0.5, **options)
+    counts = Counter(buffer.sample(1500).action.tolist())
+    must, may = log.held(8, bool(options))
+    assert must <= counts.keys() <= may and len(counts) == len(buffer)
+    assert_distributed(counts, dict.fromkeys(counts, 1 / len(counts)))
+
+
+def keys_by_number(buffer):
+    with tritonops.backend("torch"):
+        batch = buffer.sample(40 * len(buffer))
+    return dict(sorted(zip(batch.action.tolist(), batch.key.tolist())))
+
+
+def test_sampling_is_proportional_to_priority(launches):
+    for name in ("triton", "torch"):
+        with tritonops.backend(name):
+            buffer, log = filled(3, envs=100, steps=4, skipping=0, priority_alpha=0.5)
+            keys = keys_by_number(buffer)
+            priorities = {n: [1.0, 4.0, 16.0, 0.0][n % 4] for n in keys}
+            buffer.update_priorities(list(keys.values()), list(priorities.values()))
+            log.add()
+            numbers = buffer.sample(2500).action.tolist()
+        # New steps get the highest priority; a zero is 1e-8, which leaves 1e-4 after the power.
+        groups = Counter("new" if n >= 300 else n % 4 for n in numbers)
+        mass = {0: 75, 1: 150, 2: 300, "new": 400}
+        assert groups.pop(3, 0) <= 1
+        assert_distributed(groups, {group: value / 925 for group, value in mass.items()})
+
+
+@pytest.mark.wide
+def test_priorities_do_not_drift_over_a_million_updates():
+    """The kernel's share is smaller in the interpreter; it too sums every parent anew."""
+    with tritonops.backend("torch"):
+        buffer, _ = filled(10, envs=100, steps=10, skipping=0, priority_alpha=1)
+    keys = tensor(list(keys_by_number(buffer).values()))
+    for name, rounds in (("torch", 1000), ("triton", 1000 if DEVICE.type == "cuda" else 3)):
+        with tritonops.backend(name):
+            for _ in range(rounds):
+                wild = 10 ** (torch.rand(1000, device=DEVICE) * 38 - 8)
+                buffer.update_priorities(keys[torch.randint(1000, (1000,))], wild)
+            buffer.update_priorities(keys, torch.ones(1000, device=DEVICE))
+        leaves, parents, top = buffer.state_dict(whole=True)["ring"]["tree"][:-1].split(
+            [1008, 64, 16]
+        )
+        assert leaves.sum() == parents.sum() == top.sum() == 1000
+
+
+@pytest.mark.parametrize("pairs", [200, 300])
+def test_last_of_equal_keys_wins_across_blocks(backend, pairs):
+    buffer, _ = filled(2, envs=1, skipping=0, priority_alpha=1)
+    buffer.update_priorities(tensor([1, 2] * pairs), tensor([9.0] * (2 * pairs - 2) + [1, 3]))
+    batch = buffer.sample(40, beta=tensor(1.0))
+    torch.testing.assert_close(batch.weight, torch.where(batch.key == 1, 1, 1 / 3))
+
+
+@pytest.mark.parametrize("count", [700, 9000])  # fewer and more than the leaves have parents
+def test_large_batches_of_keys_and_draws(backend, count):
+    envs, zeros = 4096, np.zeros(4096, np.float32)
+    buffer = ReplayBuffer(17 * envs, num_envs=envs, device=DEVICE, priority_alpha=0.5, seed=0)
+    for _ in range(3):
+        buffer.add(zeros, zeros, zeros, zeros, zeros, zeros)
+    random = np.random.default_rng(0)
+    keys, priorities = random.integers(4 * envs, size=count), random.uniform(0.1, 9, count)
+    buffer.update_priorities(keys, priorities)
+    leaves = np.repeat([1.0, 0.0], [3 * envs, 14 * envs])
+    for key, priority in zip(keys, priorities):
+        if 0 < key <= 3 * envs:
+            leaves[key - 1] = priority**0.5
+    tree = buffer.state_dict(whole=True)["ring"]["tree"].cpu().tolist()
+    assert tree.pop() == pytest.approx(priorities[(keys > 0) & (keys <= 3 * envs)].max() ** 0.5)
+    levels = [leaves]
+    while len(levels[-1]) > 16:
+        sums = levels[-1].reshape(-1, 16).sum(1)
+        levels.append(np.pad(sums, (0, -len(sums) % 16)))
+    np.testing.assert_allclose(tree, np.concatenate(levels), 1e-12)
+
+    windows = buffer.sample_windows(count, 2, beta=0.5)
+    chances = leaves[windows.key[:, 0].cpu() - 1]
+    expected = (chances.min() / chances[:, None]) ** 0.5 * windows.valid.cpu().tolist()
+    np.testing.assert_allclose(windows.weight.cpu().tolist(), expected, 1e-6)
+
+
+@pytest.mark.parametrize("n_step", [5, 9])
+def test_long_transitions(backend, n_step):
+    buffer, log = filled(30, ending=0.1, n_step=n_step)
+    batch = buffer.sample(60)
+    for place, number in enumerate(batch.action.tolist()):
+        log.check(batch, place, log.run(number, n_step))
+
+
+def test_padding_stays_zero_under_a_convert_that_torch_does(backend):
+    buffer, _ = filled(3, convert=Convert(torch.float8_e5m2, mean=1))
+    windows = buffer.sample_windows(4, 5)
+    assert windows.obs.float().any() and not windows.obs.float()[~windows.valid].any()
+
+
+def test_truncation_keeps_its_discount_and_final_observation(backend):
+    buffer = ReplayBuffer(9, device=DEVICE, n_step=3, gamma=0.5, share_next_obs=True)
+    buffer.add([[0.0]], [0], [1.0], [[1.0]], [False], [False])
+    buffer.add([[1.0]], [1], [2.0], [[2.0]], [False], [True])
+    buffer.add([[2.0]], [9], [9.0], [[7.0]], [False], [False], keep=[False])  # the autoreset
+    buffer.add([[7.0]], [2], [4.0], [[8.0]], [True], [False])
+    batch = buffer.sample(30)
+    columns = (batch.obs[:, 0], batch.reward, batch.next_obs[:, 0], batch.discount)
+    assert set(zip(*(c.tolist() for c in columns))) == {
+        (0, 2, 2, 0.25),
+        (1, 2, 2, 0.5),
+        (7, 4, 8, 0),
+    }
+    assert batch.reward.dtype == torch.float32 and (batch.weight == 1).all()
+
+
+def test_each_call_takes_at_most_three_launches(launches):
+    with tritonops.backend("triton"):
+        buffer, log = filled(2, n_step=3, frame_stack=4, priority_alpha=0.6, convert=Convert())
+        counts = []
+        for call in (
+            log.add,
+            lambda: buffer.sample(8),
+            lambda: buffer.sample_windows(8, 4),
+            lambda: buffer.update_priorities(tensor([1, 2]), R(2)),
+        ):
+            launches.clear()
+            call()
+            counts.append(len(launches))
+    assert counts == [2, 3, 3, 1]
+
+
+def test_an_atari_step_takes_at_most_7_5_kb():
+    buffer = ReplayBuffer(8000, num_envs=8, n_step=3, frame_stack=4, priority_alpha=0.6)
+    frames, zeros = np.zeros((8, 4, 84, 84), np.uint8), np.zeros(8, np.int64)
+    with tritonops.backend("torch"):
+        buffer.add(frames, zeros, zeros, frames, zeros, zeros)
+    stored = [t for t in tree_leaves(buffer.state_dict(whole=True)) if torch.is_tensor(t)]
+    assert buffer.nbytes <= sum(t.nbytes for t in stored) <= 7500 * 8000
+
+
+def test_stacked_pixels_beside_a_state_store_each_frame_once(backend):
+    buffer = ReplayBuffer(1000, frame_stack={"pixels": 3}, convert={"pixels": Convert(scale=0.5)})
+    film, states = noise(1, 15, 84, 84, dtype=torch.uint8), R(3, 1, 6)
+    steps = [{"pixels": film[:, 3 * t : 3 * t + 9], "joints": states[t]} for t in range(3)]
+    for time in range(2):
+        buffer.add(steps[time], [time], 0, steps[time + 1], False, False)
+    batch = buffer.sample(6)
+    for got, times in ((batch.obs, batch.action), (batch.next_obs, batch.action + 1)):
+        assert_same(got["pixels"], torch.cat([steps[t]["pixels"] for t in times]) * 0.5)
+        assert_same(got["joints"], states[times, 0])
+    assert not batch.truncated.any() and buffer.nbytes < 1.01 * 1000 * 3 * 84 * 84
+    other = ReplayBuffer(1000, frame_stack={"pixels": 3, "joints": 2})
+    with pytest.raises(ValueError, match=r"another frame_stack: .*obs\['joints'\] has shape"):
+        other.load_state_dict(buffer.state_dict())
+
+
+def test_copies_go_on_alike(backend):
+    buffer, _ = filled(5, priority_alpha=0.5, frame_stack=2)
+    used, _ = filled(1, priority_alpha=0.5, frame_stack=2)
+    used.load_state_dict(buffer.state_dict())
+    copies = [used, copy.deepcopy(buffer), pickle.loads(pickle.dumps(buffer))]
+    expected = tree_leaves(tuple(buffer.sample(9)))
+    for each in copies:
+        assert_same(tree_leaves(tuple(each.sample(9))), expected)
+
+
+STEP = {
+    "obs": {"a": np.zeros((2, 3), np.uint8), "b": np.zeros(2)},
+    "action": [0, 1],
+    "reward": [0.5, 1],
+    "next_obs": {"b": np.ones(2, np.float32), "a": np.ones((2, 3), np.uint8)},
+    "terminated": [0, 0],
+    "truncated": [0, 0],
+    "extras": {"x": [1, 2]},
+}
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        (
+            {"obs": {"a": np.zeros((2, 4), np.uint8), "b": [0, 0]}},
+            ValueError,
+            r"obs\['a'\] is .*\(2, 4\)",
+        ),
+        (
+            {"obs": {"a": np.zeros((2, 3)), "b": [0, 0]}},
+            ValueError,
+            "float64 .* stores torch.uint8",
+        ),
+        ({"next_obs": {"a": np.zeros((2, 3), np.uint8)}}, ValueError, r"next_obs\['b'\]"),
+        ({"extras": None}, ValueError, r"extras\['x'\]"),
+        ({"action": ["up", "down"]}, TypeError, "action is"),
+        ({"reward": [1.0]}, ValueError, "reward has 1 values for 2"),
+        ({"keep": [True] * 3}, ValueError, "keep has 3 values"),
+    ],
+)
+def test_a_bad_step_changes_nothing(backend, change, error, message):
+    buffer = ReplayBuffer(8, num_envs=2, device=DEVICE)
+    buffer.add(**STEP)
+    before = copy.deepcopy(buffer.state_dict(whole=True))
+    with pytest.raises(error, match=message):
+        buffer.add(**STEP | change)
+    torch.testing.assert_close(buffer.state_dict(whole=True), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "options, error, message",
+    [
+        ({"capacity": 5, "n_step": 3}, ValueError, "2 steps; n_step=3"),
+        ({"capacity": 1}, ValueError, "0 steps"),
+        ({"gamma": None}, TypeError, "gamma is None"),
+        ({"gamma": 1.5}, ValueError, "gamma is 1.5"),
+        ({"frame_stack": 2}, ValueError, r"obs\['a'\] .* frame_stack=2"),
+        ({"frame_stack": 3}, ValueError, r"obs\['b'\] .* give frame_stack a dict"),
+        ({"frame_stack": {"c": 3}}, ValueError, r"frame_stack\['c'\] matches no field"),
+        ({"frame_stack": {"a": 0}}, ValueError, r"frame_stack\['a'\] is 0"),
+        ({"frame_stack": {"a": 1.5}}, TypeError, r"frame_stack\['a'\] is 1.5"),
+        ({"frame_stack": {"a": 5}}, ValueError, "4 steps; .* need 5"),
+        (
+            {"num_envs": 2, "convert": {"c": Convert()}},
+            ValueError,
+            r"convert\['c'\] matches no field",
+        ),
+        ({"convert": {"a": Convert(layout="HWC")}}, ValueError, r"obs\['a'\] .* layout='HWC'"),
+    ],
+)
+def test_bad_options(options, error, message):
+    with pytest.raises(error, match=message):
+        ReplayBuffer(**{"capacity": 8, "num_envs": 2} | options).add(**STEP)
+
+
+def test_a_named_tuple_is_refused_since_a_file_could_not_restore_it():
+    with pytest.raises(TypeError, match=r"extras\['state'\]\.h is in a named tuple"):
+        extras = {"state": namedtuple("State", "h")([1, 2])}
+        ReplayBuffer(8, num_envs=2).add(**STEP | {"extras": extras})
+
+
+def test_capacity_that_cannot_be_allocated():
+    buffer, frame = ReplayBuffer(10**9, device=DEVICE), np.zeros((1, 1000, 1000), np.uint8)
+    with pytest.raises(torch.OutOfMemoryError, match=r"1,000,000,000 steps.*GiB"):
+        buffer.add(frame, [0], [0], frame, [0], [0])
+    assert len(buffer) == 0
+
+
+@on_host_paths
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -1.0])
+def test_bad_priority_changes_nothing(backend, bad):
+    buffer, _ = filled(2, skipping=0, priority_alpha=1)
+    before = buffer.state_dict(whole=True)["ring"]["tree"].clone()
+    with pytest.raises(ValueError, match=rf"priorities\[1\] is {bad}"):
+        buffer.update_priorities([1, 2], [5.0, bad])
+    assert_same(buffer.state_dict(whole=True)["ring"]["tree"], before)
+
+
+@on_device_paths
+def test_bad_priority_on_a_gpu_is_skipped_and_recorded(backend):
+    buffer, _ = filled(3, envs=1, skipping=0, priority_alpha=1)
+    buffer.update_priorities(tensor([1, 1, 2, 3]), tensor([4, torch.nan, -1, 2]))
+    assert buffer.state_dict(whole=True)["ring"]["tree"][:3].tolist() == pytest.approx([4, 1, 2])
+    with pytest.raises(ValueError, match="a priority must be"):
+        buffer.check()
+    buffer.check()
+
+
+@on_host_paths
+def test_sampling_nothing_raises(backend):
+    for adds in (0, 2):
+        with pytest.raises(ValueError, match="empty buffer"):
+            filled(adds, skipping=1)[0].sample(1)
+
+
+@pytest.mark.parametrize("alpha", [None, 1])
+@on_device_paths
+def test_sampling_nothing_on_a_gpu_gives_zeros_and_is_recorded(backend, alpha):
+    buffer, _ = filled(2, skipping=1, n_step=2, priority_alpha=alpha)
+    assert not any(t.any() for t in tree_leaves((*buffer.sample(3), *buffer.sample_windows(3, 2))))
+    with pytest.raises(ValueError, match="empty buffer"):
+        buffer.check()
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("frames, steps", [(1, 1), (1, 2), (3, 3), (3, 4), (7, 20)])
+@pytest.mark.parametrize("envs", [1, 3])
+def test_the_smallest_buffers_stay_sound(backend, envs, frames, steps):
+    options = {"priority_alpha": 1} | ({"frame_stack": frames} if frames > 1 else SHARING[1])
+    buffer, log = filled(1, envs, steps, skipping=0, **options)
+    for _ in range(20 + steps):
+        log.add(0.2, 0.2, 0.2)
+        buffer.load_state_dict(buffer.state_dict())  # which checks it
+        batch = buffer.sample(4)
+        for place, number in enumerate(batch.action.tolist()):
+            log.check(batch, place, [number])

@@ -1,0 +1,61 @@
+"""The audit passes our kernels, and fails bad ones for the right reason."""
+
+import pytest
+import torch
+
+import tritonops
+from perf import audit
+from perf.case import Case, Sizes, Workload, matching
+from perf.workloads import WORKLOADS
+from tests.support.small_kernels import naive_transpose, racy_copy, slow_copy
+from tritonops._runtime.launch import Launched, Variant, watchers
+
+pytestmark = pytest.mark.simulator
+
+
+def faults(workload):
+    return " ".join(audit.judge(workload, audit.examine(workload, ["sm_90"])))
+
+
+def workload_of(function, reference):
+    def build(n, device):
+        x = torch.randn(n, 256)
+        return Case(lambda: function(x), lambda: reference(x), [x])
+
+    return Workload("bad", "", Sizes(1, 32, 32, 2048), build)
+
+
+def launching(kernel, shape):
+    def run(x):
+        out = torch.empty(shape(x))
+        variant = Variant(kernel, ("*fp32", "*fp32", "i32"), (0, 1), (), 4, False)
+        for watcher in watchers:
+            watcher(Launched(variant, len(x), x.device))
+        variant.compile()[len(x), 1, 1](out, x, len(x))
+        return out
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["transpose-4", "frames-bgra"])
+def test_our_kernels_pass(name):
+    assert not faults(*matching(WORKLOADS, name))
+
+
+def test_a_naive_transpose_fails():
+    found = faults(workload_of(launching(naive_transpose, lambda x: x.shape[::-1]), torch.t))
+    assert "traffic is 4.50" in found and "stores of 32" in found and "racing" not in found
+
+
+def test_a_race_fails_although_its_result_is_right():
+    assert "racing" in faults(workload_of(launching(racy_copy, lambda x: x.shape), torch.clone))
+
+
+def test_too_many_instructions_fail():
+    found = faults(workload_of(launching(slow_copy, lambda x: x.shape), torch.clone))
+    assert "instructions/B is" in found and "traffic" not in found
+
+
+def test_work_left_to_torch_fails():
+    found = faults(workload_of(lambda x: tritonops.strided_copy(x.clone()), torch.clone))
+    assert "torch runs ['clone', 'copy_']" in found and "scratch is 0.50" in found
