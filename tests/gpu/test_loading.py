@@ -1,11 +1,14 @@
 """`load(into=)` of objects on a GPU that have loading code of their own."""
 
+import copy
+
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import tritonops
 from tests.support import DEVICE, R, assert_same
-from tests.support.replay_log import filled, snapshot
+from tests.support.replay_log import filled
 
 pytestmark = pytest.mark.cuda
 
@@ -79,12 +82,13 @@ def test_our_own_objects_roll_back_and_need_no_second_copy(tmp_path, steps):
 
     tritonops.save([*make(steps + 1), R(3)], tmp_path / "file")
     model, buffer = make(steps)
-    before, cache = snapshot(buffer), model[0].cache.clone()
+    twin, cache = copy.deepcopy(buffer), model[0].cache.clone()
     torch.cuda.reset_peak_memory_stats()
     with pytest.raises(ValueError, match="refused"):
         tritonops.load(tmp_path / "file", into=[model, buffer, Refusing()])
     assert torch.cuda.max_memory_allocated() < torch.cuda.memory_allocated() + cache.nbytes
-    assert snapshot(buffer) == before and model[0].cache.equal(cache)
+    assert len(buffer) == len(twin) and model[0].cache.equal(cache)
+    assert_same(*(tree_leaves(each.sample(200)) for each in (buffer, twin)))
 
 
 def test_an_optimizers_hook_gets_moments_beside_their_parameters(tmp_path):

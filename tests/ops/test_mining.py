@@ -167,9 +167,7 @@ def test_a_long_semihard_row_passes_over_what_is_no_negative(backend):
 
 @pytest.mark.parametrize("memory", [False, True])
 def test_hard_picks_what_batch_hard_miner_picks(backend, memory):
-    from pytorch_metric_learning.miners import BatchHardMiner
-
-    miner = BatchHardMiner()
+    miner = pytest.importorskip("pytorch_metric_learning.miners").BatchHardMiner()
     sets = [(torch.randn(n, 16), torch.randint(40, (n,))) for n in (96, 60)[: 1 + memory]]
     sets = [(x.to(DEVICE), labels.to(DEVICE)) for x, labels in sets]
     distances = miner.distance(sets[0][0], sets[-1][0])
