@@ -8,6 +8,7 @@ trips, give the workload a traced size equal to its large one. perf/budgets.py h
 
 import argparse
 import multiprocessing
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -21,23 +22,34 @@ from tqdm import tqdm
 
 import simulator
 import tritonops
-from perf.budgets import INSTRUCTIONS, PASSES, ROUND_TRIPS, SCRATCH, TRAFFIC, budgets
+from perf.budgets import (
+    IN_FLIGHT,
+    INSTRUCTIONS,
+    PARAMETERS,
+    PASSES,
+    PROGRAMS,
+    ROUND_TRIPS,
+    SCRATCH,
+    TRAFFIC,
+    budgets,
+    floors,
+)
 from perf.case import Case, Region, Workload, markdown, matching, tensors_in
-from perf.offline import TARGETS, Code, code_of
+from perf.offline import TARGETS, Code, code_of, profile_of
 from perf.workloads import WORKLOADS
-from tritonops._runtime.launch import H100, Launched, watching
+from tritonops._runtime.launch import H100, Launched, leaves, watching
 from tritonops._runtime.prepared import planning_for
 
 SECTOR = 32  # bytes that memory moves at a time
 LEGEND = """These are counts, not timings. A target shows its widest load/store in bits, and its
 registers. A * says that the traced size, which gave the counts, ran other code than the large."""
 COMPILED_LEGEND = """
-The compiled columns count Inductor's kernels for an H100 at the large size, each in the
-configuration with the fewest instructions. Their traffic is over the bytes that must move."""
+The compiled columns count Inductor's kernels for an H100 at the large size, each in its best
+configuration. Their traffic is over the bytes that must move."""
 CPU = torch.device("cpu")
 # Torch calls that launch nothing.
 FREE = {"empty", "empty_strided", "as_strided", "view", "unflatten", "detach", "slice", "select"}
-FREE |= {"promote_types"}
+FREE |= {"promote_types", "new_empty"}
 
 
 class Findings(NamedTuple):
@@ -119,13 +131,37 @@ def count(workload: Workload) -> tuple[list[Launched], list[simulator.Run], dict
     )
 
 
+def read_machine_code(
+    launches: Sequence[Launched], runs: Sequence[simulator.Run]
+) -> dict[str, float]:
+    """The figures of the large size's launches. The traced `runs` say which of them read the data.
+
+    Those are the largest launch, and each one whose like loads a quarter of all bytes.
+    """
+    total, loaded = sum(run.counts.load_bytes for run in runs), defaultdict(deque)
+    for run in runs:
+        loaded[run.kernel].append(run.counts.load_bytes)
+    programs, in_flight = max(launch.programs for launch in launches), []
+    for launch in launches:
+        own = loaded[launch.variant.kernel.__name__]
+        if (own and 4 * own.popleft() >= total) or launch.programs == programs:
+            in_flight.append(profile_of(launch.variant).bytes_in_flight(launch.programs) / 1024)
+    parameters = max(parameter_count(launch.variant.types) for launch in launches)
+    return {IN_FLIGHT: min(in_flight), PARAMETERS: parameters, PROGRAMS: programs}
+
+
+def parameter_count(types: Any) -> int:
+    return sum(kind != "constexpr" for kind in leaves(types))
+
+
 def examine(workload: Workload, targets: Sequence[str]) -> Findings:
     torch.manual_seed(0)
     with tritonops.backend("triton"):
         launches, torch_work, scratch = plan(workload.build(workload.sizes.large, CPU))
         traced, runs, figures = count(workload)
     codes = {target: [code_of(each.variant, target) for each in launches] for target in targets}
-    return Findings(launches, torch_work, codes, traced, runs, figures | {SCRATCH: scratch})
+    figures |= {SCRATCH: scratch} | (read_machine_code(launches, runs) if launches else {})
+    return Findings(launches, torch_work, codes, traced, runs, figures)
 
 
 def judge(workload: Workload, found: Findings) -> list[str]:
@@ -133,7 +169,12 @@ def judge(workload: Workload, found: Findings) -> list[str]:
     faults = [
         f"{figure} is {found.figures[figure]:.2f}, over its budget of {most}"
         for figure, most in budgets(workload).items()
-        if found.figures[figure] > most
+        if found.figures.get(figure, 0) > most
+    ]
+    faults += [
+        f"{figure} is {found.figures.get(figure, 0):.1f}, under its floor of {least:.3g}"
+        for figure, least in floors(workload).items()
+        if found.figures.get(figure, 0) < least
     ]
     if not 0 < len(found.launches) <= workload.launches:
         faults.append(f"{len(found.launches)} launches")
@@ -158,9 +199,10 @@ def _row(workload: Workload, found: Findings) -> dict[str, Any]:
         "workload": workload.name + "*" * (large != traced),
         "large size": workload.shape + f", n={workload.sizes.large}",
         "launches": len(found.launches),
-        "programs": found.programs,
+        PROGRAMS: found.programs,
+        PARAMETERS: found.figures[PARAMETERS],
     }
-    for figure, digits in ((TRAFFIC, 3), (INSTRUCTIONS, 2), (PASSES, 1)):
+    for figure, digits in ((TRAFFIC, 3), (INSTRUCTIONS, 2), (PASSES, 1), (IN_FLIGHT, 0)):
         row[figure] = f"{found.figures[figure]:.{digits}f}" if workload.bulk else "-"
     row[ROUND_TRIPS] = found.figures[ROUND_TRIPS]
     for target in found.codes:
@@ -179,15 +221,17 @@ def compiled_figures(workload: Workload) -> dict[str, Any]:
     if not case.compiles:
         return {}
     try:
-        counts = [run.counts for run in inductor.count(case)]
+        kernels = inductor.count(case)
     except inductor.NotCounted as reason:
         return {"compiled launches": str(reason)}
-    moved = case.moved_bytes(case.torch())
+    moved, counts = case.moved_bytes(case.torch()), [kernel.run.counts for kernel in kernels]
+    main = max(kernels, key=lambda kernel: kernel.run.counts.load_bytes)
     return {
         "compiled launches": len(counts),
         f"compiled {TRAFFIC}": f"{SECTOR * sum(x.program_sectors for x in counts) / moved:.3f}",
         f"compiled {INSTRUCTIONS}": f"{32 * sum(x.instructions for x in counts) / moved:.2f}",
         f"compiled {PASSES}": f"{1024 * sum(x.shared_passes for x in counts) / moved:.1f}",
+        f"compiled {IN_FLIGHT}": f"{main.bytes_in_flight / 1024:.0f}",
     }
 
 

@@ -11,18 +11,34 @@ SCRATCH = "scratch"  # memory allocated besides the result, as a share of the by
 INSTRUCTIONS = "instructions/B"  # thread instructions for each byte that must move
 PASSES = "passes/KB"  # through shared memory
 ROUND_TRIPS = "round trips"  # global reads that wait for one another, over all of a call's launches
+IN_FLIGHT = "KB in flight"  # on a multiprocessor of an H100, by the machine code
+PARAMETERS = "parameters"  # of the kernel that has the most
+PROGRAMS = "programs"  # of the largest launch
 
 # For workloads whose time is that of their bytes.
 BULK = {TRAFFIC: 1.1, SCRATCH: 0.05, INSTRUCTIONS: 4, PASSES: 40}
 # For the calls of the triplet layer and the replay buffer, which run some kernels as one program.
 STATEFUL = {ROUND_TRIPS: 40}
 
+# At 3 TB/s and 600 ns, an H100 that only reads needs 14 KB in flight on each multiprocessor.
+LEAST_IN_FLIGHT = 24
+# These load single bytes, and each takes a whole register while it is in flight. They are held to
+# the share of LEAST_IN_FLIGHT that reading has in their traffic.
+READ_SHARES = {
+    **dict.fromkeys(("augment-cifar", "augment-hwc"), 1 / 5),
+    **dict.fromkeys(("augment-rgb-u8", "augment-rgb-u8-nhwc", "augment-shift"), 1 / 2),
+    "resize-frames": 1 / 2,
+    "frames-odd-bgr": 1 / 3,
+}
+
+# What single workloads are there to show.
+MOST = {"concat-unlike-maps": {PARAMETERS: 200}}
+LEAST = {"gather-small": {PROGRAMS: 64}}
+
 # Workloads that are known to be over a budget. The audit shows these figures, but lets them pass.
 EXCUSED: dict[str, set[str]] = {
     # Neither side is aligned, so each byte is loaded, converted and stored on its own.
     "frames-odd-bgr": {INSTRUCTIONS},
-    # Finding a row and storing its index take much of what 36 bytes allow.
-    "argmax-q-values-bf16": {INSTRUCTIONS},
     # Down columns, each byte has a best, a place and a NaN flag of its own to keep.
     "argmax-columns-e4m3": {INSTRUCTIONS},
     # Each pixel is a blend of four, which are loaded and converted one by one.
@@ -39,5 +55,12 @@ def budgets(workload: Workload) -> dict[str, float]:
     """The most that `workload` may reach of each figure."""
     stateful = workload.name.startswith(("triplets-", "replay-"))
     limits = (BULK if workload.bulk else {}) | (STATEFUL if stateful else {})
+    limits |= MOST.get(workload.name, {})
     excused = EXCUSED.get(workload.name, ())
     return {figure: most for figure, most in limits.items() if figure not in excused}
+
+
+def floors(workload: Workload) -> dict[str, float]:
+    """The least that it must reach."""
+    in_flight = {IN_FLIGHT: LEAST_IN_FLIGHT * READ_SHARES.get(workload.name, 1)}
+    return (in_flight if workload.bulk else {}) | LEAST.get(workload.name, {})

@@ -7,7 +7,10 @@ timing: a real driver's own cost comes on top, as it does for torch's kernels.
 import argparse
 import itertools
 import json
+import random
 import timeit
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +19,7 @@ import torch
 import simulator
 import tritonops
 from perf.case import markdown
+from tritonops._runtime.backend import run_on
 from tritonops.data import DeviceDataLoader, ReplayBuffer
 
 
@@ -24,6 +28,7 @@ class Race(NamedTuple):
     ours: str
     theirs: str
     target: float  # the most that our time may be, over torch's
+    backend: str = "triton"
 
 
 CLONE = "x.clone()"
@@ -49,6 +54,18 @@ RACES += [
         "torch.cat([next(short_caches), token], 2)",
         20,
     ),
+    *(
+        Race(
+            f"concat of {count} of {name}, all new" + ", torch backend" * (backend == "torch"),
+            f"tritonops.concat(next(fresh[{count}, {most}]))",
+            f"torch.cat(next(fresh[{count}, {most}]))",
+            1.5 if backend == "torch" else 8 if count == 8 else 3,
+            backend,
+        )
+        for backend, counts in (("triton", (8, 64, 256)), ("torch", (64, 256)))
+        for count in counts
+        for name, most in (("0 to 50 rows", 50), ("0 to 500 rows", 500))
+    ),
     Race("a loader's batch of two fields", "next(batches)", CLONE, 4),
     Race("an augmented batch, beside our plain one", "next(augmented)", "next(images)", 1.5),
     Race("mine_triplets", "tritonops.mine_triplets(square, action)", CLONE, 5),
@@ -58,6 +75,13 @@ RACES += [
     Race("replay sample", "buffer.sample(32)", CLONE, 14),
 ]
 PASS_SECONDS = 5e-4
+
+
+def fresh_lists(count: int, most: int) -> Iterator[list[torch.Tensor]]:
+    """Lists of boxes whose sizes, of which some are 0 or 1, recur only after 3,000 calls."""
+    sizes = (0, 1) * (most // 20) + tuple(range(most + 1))
+    boxes = [torch.empty(rows, 4) for rows in sizes * 5]
+    return itertools.cycle([random.sample(boxes, count) for _ in range(3000)])
 
 
 def inputs() -> dict[str, Any]:
@@ -83,6 +107,7 @@ def inputs() -> dict[str, Any]:
         "many": [x.clone() for _ in range(256)],
         "caches": itertools.cycle(caches),  # more shapes than the prepared calls can hold
         "short_caches": itertools.cycle(caches[:2]),  # torch would really copy long ones
+        "fresh": {key: fresh_lists(*key) for key in itertools.product((8, 64, 256), (50, 500))},
         "token": torch.empty(2, 4, 1, 16),
         "batches": itertools.chain.from_iterable(itertools.repeat(loader)),
         "images": itertools.chain.from_iterable(itertools.repeat(plain)),
@@ -98,11 +123,13 @@ def inputs() -> dict[str, Any]:
 def measure(passes: int) -> list[dict[str, Any]]:
     """The least of many short passes over all races, so that a noisy moment decides none."""
     names, timers = inputs(), []
-    for statement in (each for race in RACES for each in (race.ours, race.theirs)):
-        timer = timeit.Timer(statement, "import gc; gc.enable()", globals=names)
-        timer.timeit(8)
-        timers.append((timer, max(int(PASS_SECONDS / min(timer.repeat(3, 1))), 20)))
-    times = [[timer.timeit(n) / n for timer, n in timers] for _ in range(passes)]
+    for race in RACES:
+        for statement in (race.ours, race.theirs):
+            timer = timeit.Timer(statement, "import gc; gc.enable()", globals=names)
+            timed = partial(run_on, race.backend, timer.timeit)
+            timed(8)
+            timers.append((timed, max(int(PASS_SECONDS / min(map(timed, (1, 1, 1)))), 20)))
+    times = [[timed(n) / n for timed, n in timers] for _ in range(passes)]
     least = list(map(min, zip(*times)))
     return [
         {"call": race.name, "ours": ours, "torch": theirs, "target": race.target}

@@ -3,7 +3,7 @@
 Inductor compiles the workload's torch expression for fake CUDA tensors, and is told an H100's
 properties. Its own wrapper code then runs on the simulator with the real CPU tensors. This happens
 at the large size, since Inductor chooses its kernels by size. Where it would time several
-configurations of a kernel, each is counted, and the one with the fewest instructions is kept.
+configurations of a kernel, each is counted, and the best figures are kept.
 
 Cache hints are dropped, as the simulator has no caches. It relies on Inductor's insides, and is
 kept working for the newest supported torch only.
@@ -13,8 +13,9 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from math import prod
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -32,6 +33,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import simulator
+from perf import machine_code
 from perf.case import Case, tensors_in
 from tritonops._runtime.launch import H100
 
@@ -50,6 +52,13 @@ PROPERTIES = SimpleNamespace(
 
 class NotCounted(Exception):
     """Inductor's kernels are not the whole of the work."""
+
+
+class Counted(NamedTuple):
+    """One of Inductor's kernels, at its best among the configurations that Inductor would time."""
+
+    run: simulator.Run  # that has the fewest instructions
+    bytes_in_flight: float  # the most
 
 
 class _Generated(BaseException):
@@ -117,20 +126,22 @@ def _source(module: torch.fx.GraphModule, inputs: list[Tensor]) -> str:
 class _Kernel:
     """Stands in for Inductor's autotuner, and adds the run of its best configuration to `runs`."""
 
-    def __init__(self, name: str, source: str, runs: list[simulator.Run]) -> None:
+    def __init__(self, name: str, source: str, runs: list[Counted]) -> None:
         self._tuner, self._runs = getattr(PyCodeCache.load(source), name), runs
 
     def run(self, *args: Any, stream: Any) -> None:
         written = self._tuner.mutated_arg_names
         saved = [(x, x.clone()) for n, x in zip(self._tuner.fn.arg_names, args) if n in written]
+        in_flight = []
         with simulator.recording() as runs:
             for configuration in self._tuner.configs:
                 for tensor, before in saved:
                     tensor.copy_(before)
-                self._launch(configuration, args)
-        self._runs.append(min(runs, key=lambda run: run.counts.instructions))
+                profile = machine_code.profile(self._launch(configuration, args))
+                in_flight.append(profile.bytes_in_flight(prod(runs[-1].grid)))
+        self._runs.append(Counted(min(runs, key=lambda x: x.counts.instructions), max(in_flight)))
 
-    def _launch(self, configuration: triton.Config, args: tuple[Any, ...]) -> None:
+    def _launch(self, configuration: triton.Config, args: tuple[Any, ...]) -> Any:
         function, meta = self._tuner.fn, self._tuner.triton_meta
         values = dict(zip(function.arg_names, args)) | configuration.kwargs
         constants = meta["constants"] | configuration.kwargs
@@ -143,13 +154,15 @@ class _Kernel:
             "sanitize_overflow": False,
         }
         grid = GridExpr.from_meta(self._tuner.inductor_meta, configuration).eval_slow(values)
-        triton.compile(source, options=options)[grid](*map(values.get, function.arg_names))
+        compiled = triton.compile(source, options=options)
+        compiled[grid](*map(values.get, function.arg_names))
+        return compiled
 
 
-def count(case: Case) -> list[simulator.Run]:
+def count(case: Case) -> list[Counted]:
     """The launches of the compiled `case.torch`, whose result is checked."""
     module, inputs = _graph(case)
-    runs: list[simulator.Run] = []
+    runs: list[Counted] = []
     with _pretending_h100():
         source = _source(module, inputs)
         body = source[source.index("async_compile = AsyncCompile()") :]

@@ -39,7 +39,6 @@ class Profile(NamedTuple):
     registers: int
     spilled_bytes: int
     shared_bytes: int
-    parameters: int
     loaded_bytes: int
     waits: int
 
@@ -58,7 +57,8 @@ class Profile(NamedTuple):
 def dump(compiled: Any, option: str) -> str:
     """What cuobjdump prints of one of Triton's `CompiledKernel`s."""
     cubin = next(path for path in compiled.metadata_group.values() if path.endswith(".cubin"))
-    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, cubin], text=True)
+    command = [triton.knobs.nvidia.cuobjdump.path, option, cubin]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def usage(compiled: Any) -> tuple[int, int]:
@@ -94,10 +94,10 @@ def _waits(code: Sequence[Instruction]) -> int:
     return max(back)
 
 
-def hot_part(code: Sequence[Instruction]) -> tuple[int, int]:
+def hot_part(code: Sequence[Instruction], in_a_loop: bool = True) -> tuple[int, int]:
     """The bytes that a thread loads and its waits, in one turn of the loop that loads the most.
 
-    If the code outside all loops loads over twice as much, it takes that place.
+    If no loop loads, or the work is not `in_a_loop`, one pass through all the code takes its place.
     """
     spans = [(x.target, x.address) for x in code if x.target is not None and x.target < x.address]
     loops = {span: [x for x in code if span[0] <= x.address <= span[1]] for span in spans}
@@ -108,17 +108,15 @@ def hot_part(code: Sequence[Instruction]) -> tuple[int, int]:
         if not any(span[0] <= other[0] and other[1] < span[1] for other in loading)
     ]
     loop = max(innermost, key=_loaded, default=[])
-    rest = [x for x in code if not any(start <= x.address <= end for start, end in loading)]
-    if 2 * _loaded(loop) < _loaded(rest):
-        return _loaded(rest), _waits(rest)
+    if not (loop and in_a_loop):
+        return _loaded(code), _waits(code)
     return _loaded(loop), _waits(loop * 3) - _waits(loop * 2)
 
 
 def profile(compiled: Any) -> Profile:
     """Of a `CompiledKernel` for sm_90."""
-    header = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.S)[1]
-    parameters = header.count(".param") - 2  # Triton adds two
     threads, shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
-    return Profile(
-        threads, *usage(compiled), shared, parameters, *hot_part(read(dump(compiled, "-sass")))
-    )
+    # In these a program moves about one tile. Their loops take ends of rows, and such.
+    in_a_loop = compiled.name not in ("copy_kernel", "pieces_kernel")
+    hot = hot_part(read(dump(compiled, "-sass")), in_a_loop)
+    return Profile(threads, *usage(compiled), shared, *hot)

@@ -1,13 +1,12 @@
 """What kernel variants compile to, for GPUs that are not there."""
 
 import re
-import subprocess
 from functools import cache
 from typing import NamedTuple
 
-import triton
 from triton.backends.compiler import GPUTarget
 
+from perf import machine_code
 from tritonops._runtime.launch import Variant
 
 TARGETS = {
@@ -51,10 +50,7 @@ def _inspect(variant: Variant, target: GPUTarget) -> Code:
     else:
         text = compiled.asm["ptx"]
         widths = [_ptx_bits(text, access) for access in ("ld", "st")]
-        cubin = next(path for path in compiled.metadata_group.values() if path.endswith(".cubin"))
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
-        usage = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))
-        registers, spilled = int(usage[1]), int(usage[2])
+        registers, spilled = machine_code.usage(compiled)
     return Code("", *widths, registers, spilled)
 
 
@@ -68,3 +64,9 @@ def code_of(variant: Variant, target: str) -> Code:
         while cause.__cause__:  # Triton wraps it once for each nested call
             cause = cause.__cause__
         return Code(f"{type(cause).__name__}: {cause}")
+
+
+@cache
+def profile_of(variant: Variant) -> machine_code.Profile:
+    """Of its machine code for an H100."""
+    return machine_code.profile(variant.compile(TARGETS["sm_90"]))

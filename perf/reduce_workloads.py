@@ -97,12 +97,13 @@ def workload(
     sizes: Sizes,
     part: slice = slice(None),
     load_bits: int = 128,
+    launches: int = 2,
 ) -> Workload:
     op = "max_abs" if name.startswith("max-abs") else name.partition("-")[0]
     words = f"(n, {', '.join(map(str, shape))}) {NAMES[dtype]}"
     words += f"[..., {part.start}:{part.stop}]" * (part != slice(None))
     build = reduction(op, dtype, shape, dims, part)
-    return Workload(name, words, sizes, build, launches=2, bits=(load_bits, 0))
+    return Workload(name, words, sizes, build, launches, bits=(load_bits, 0))
 
 
 LOGITS, ROWS = Sizes(1, 8, 8, 256), Sizes(2, 256, 256, 32768)
@@ -114,9 +115,9 @@ WIDTHS = Sizes(8, 128, 64, 768)
 WORKLOADS = [
     Workload("argmax-one-row", "(1, n) f32", Sizes(20000, 131072, 32000, 131072), one_row,
              launches=2, bits=(128, 0), bulk=False),
-    workload("argmax-logits", bfloat16, (131072,), (1,), LOGITS),
-    workload("argmax-logits-e4m3", float8_e4m3fn, (131072,), (1,), LOGITS),
-    workload("argmax-odd-vocabulary", float32, (50257,), (1,), LOGITS),
+    workload("argmax-logits", bfloat16, (131072,), (1,), LOGITS, launches=1),
+    workload("argmax-logits-e4m3", float8_e4m3fn, (131072,), (1,), LOGITS, launches=1),
+    workload("argmax-odd-vocabulary", float32, (50257,), (1,), LOGITS, launches=1),
     workload("argmax-odd-vocabulary-f16", float16, (50257,), (1,), Sizes(1, 8, 8, 1024)),
     workload("argmin-sliced-rows-i8", int8, (4096,), (1,), ROWS, slice(3, 4000)),
     workload("argmax-rows-bool", torch.bool, (2048,), (1,), ROWS),

@@ -28,7 +28,7 @@ def _tiles(area: float, edge: float) -> dict[int, tuple[int, int]]:
     return {size: (int(a * area), int(e * edge)) for size, (a, e) in shapes}
 
 
-FLAT = "copy-dense|head-permute|concat-unet|gather-28"
+FLAT = "copy-dense|head-permute|gather-28"
 # The module, the constant, other values, and the workloads that it decides.
 Constant = tuple[Any, str, list[Any], str]
 CONSTANTS: list[Constant] = [
@@ -36,10 +36,11 @@ CONSTANTS: list[Constant] = [
     (copy_plan, "WARPS", [2, 8], FLAT + "|transpose-2"),
     (copy_tiles, "TILE_SHAPES", [_tiles(0.25, 0.5), _tiles(0.5, 1), _tiles(2, 1)], "transpose"),
     (reduce_plan, "BYTES_IN_FLIGHT", [65536, 131072], "(argmax-(logits|columns)|max-abs-whole)$"),
+    (reduce_tiles, "LONG_ROW_LANES", [256, 1024], "argmax-logits$|max-abs-whole$"),
     (reduce_tiles, "LANE_BYTES", [30, 60, 240], "argmax-classes|max-abs-rows"),
     (reduce_tiles, "LANE_BYTES_8_BIT", [120, 240], "argmin-sliced-rows"),
     (reduce_tiles, "COLUMN_BYTES", [128, 512], "argmax-columns$"),
-    (ragged, "VECTORS", [256, 1024], "concat-ragged|gather-odd"),
+    (ragged, "VECTORS", [256, 1024], "scatter-odd|gather-odd"),
     (pixels, "THREAD_BYTES", [32, 128], "nhwc-3|frames-hd|loader-rgb"),
     (sequence_plan, "LARGE_CHUNK", [1024, 4096], "triplets-mnist"),
     (replay_plan, "DRAW_BLOCK", [64, 128], "replay-prioritised-sample"),

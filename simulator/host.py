@@ -3,6 +3,7 @@
 import ctypes
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from simulator.build import address_of, load, torch_flags
@@ -13,6 +14,11 @@ from simulator.kernel import Counts, Launch, machine
 def _allocator() -> ctypes.CDLL:
     """It tells the simulator where tensors begin and end."""
     return load("allocator.cpp", *torch_flags())
+
+
+@cache
+def _cpu() -> Any:
+    return import_module("torch").device("cpu")
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,7 @@ class Host:
         return Counts(*launch.counts)
 
     def get_active_torch_device(self) -> Any:
-        import torch
-
-        return torch.device("cpu")
+        return _cpu()
 
     def get_current_device(self) -> None:
         """The index of the device, which a CPU tensor does not have."""

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 
-from tritonops._ops.indexing import Divisor, unravel
+from tritonops._ops.indexing import Divisor, divisor_of, unravel
 
 
 @triton.jit
@@ -55,3 +55,9 @@ def copier(aligned=False):
 def run_copy(out, x, shift=0, aligned=False, programs=1):
     copier(aligned)[programs, 1, 1](out, x, shift)
     return out
+
+
+@triton.jit(do_not_specialize=["size"])
+def divide_by_any(out, positions, size):
+    place = tl.arange(0, 256)
+    tl.store(out + place, unravel(tl.load(positions + place), (divisor_of(size),), 2)[0])

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import tritonops
-from perf import audit
+from perf import audit, budgets, machine_code
 from perf.case import Case, Sizes, Workload, matching
+from perf.offline import profile_of
 from perf.workloads import WORKLOADS
+from tests.support import planning_only
 from tests.support.small_kernels import naive_transpose, racy_copy, slow_copy
 from tritonops._runtime.launch import Launched, Variant, watchers
 
@@ -59,3 +61,39 @@ def test_too_many_instructions_fail():
 def test_work_left_to_torch_fails():
     found = faults(workload_of(lambda x: tritonops.strided_copy(x.clone()), torch.clone))
     assert "torch runs ['clone', 'copy_']" in found and "scratch is 0.50" in found
+
+
+def listing(*instructions):
+    """As cuobjdump prints them. Each is its text, the scoreboard it sets, and those it awaits."""
+    return "\n".join(
+        f"/*{16 * i:04x}*/ {text} ; /* 0x0 */\n/* {sets << 46 | sum(1 << n for n in awaits) << 52:#x} */"
+        for i, (text, sets, awaits) in enumerate(instructions)
+    )
+
+
+LOAD, BYTE, USE, AGAIN = "LDG.E.128 R4, [R2]", "@P0 LDG.E.U8 R4, [R2]", "FADD", "@P0 BRA 0x10"
+
+
+@pytest.mark.parametrize(
+    "loop, expected",
+    [
+        ([(LOAD, 0, []), (LOAD, 1, []), (USE, 7, [0]), (USE, 7, [1])], (32, 1)),
+        ([(LOAD, 0, []), (USE, 7, [0]), (LOAD, 1, []), (USE, 7, [1])], (32, 2)),
+        ([(USE, 7, [0]), (LOAD, 0, []), (USE, 7, [1]), (BYTE, 1, [])], (17, 1)),  # a turn ahead
+    ],
+)
+def test_waits_are_read_from_the_machine_code(loop, expected):
+    code = machine_code.read(listing((BYTE, 5, []), *loop, (AGAIN, 7, [5])))
+    assert machine_code.hot_part(code) == expected
+
+
+def test_loads_that_the_assembler_puts_one_after_another_are_seen():
+    workload = next(each for each in WORKLOADS if each.name == "max-abs-whole")
+    with planning_only() as launches:
+        workload.build(workload.sizes.large // 4, torch.device("cpu")).ours()
+    first = launches[0]
+    together, in_turn = (
+        profile_of(first.variant._replace(loads_first=flag)).bytes_in_flight(first.programs)
+        for flag in (True, False)
+    )
+    assert together >= 2 * in_turn and together > 1024 * budgets.LEAST_IN_FLIGHT

@@ -51,16 +51,20 @@ def check_broadcast(name: str, shape: Sequence[int], other: str, target: Sequenc
         )
 
 
-def check_storage(name: str, t: Tensor) -> None:
-    """Refuse a storage that was shrunk under its tensor, as FSDP does. Torch would crash on it."""
-    if torch.compiler.is_compiling():
-        return
+def has_storage(t: Tensor) -> bool:
+    """False if the storage was shrunk under its tensor, as FSDP does. Torch would crash on it."""
+    if not t.numel():
+        return True
     try:
         held = t.untyped_storage().nbytes()
     except RuntimeError:  # it has no storage of its own, as under vmap
-        return
-    needed = t.storage_offset() * t.itemsize + span(t)
-    if held < needed and t.numel() and not t.is_meta:
+        return True
+    return held >= t.storage_offset() * t.itemsize + span(t) or t.is_meta
+
+
+def check_storage(name: str, t: Tensor) -> None:
+    if not (torch.compiler.is_compiling() or has_storage(t)):
+        needed, held = t.storage_offset() * t.itemsize + span(t), t.untyped_storage().nbytes()
         raise ValueError(
             f"{name} has had its storage freed or shrunk, so it has no values: it needs "
             f"{needed} bytes and has {held}"

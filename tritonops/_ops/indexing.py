@@ -39,6 +39,18 @@ def ceil_div(n: int, divisor: int) -> int:
 
 
 @triton.jit
+def divisor_of(size: tl.tensor) -> tl.tuple:
+    """As one of `divisors`, inside a kernel. The size and all positions must be below 2**30.
+
+    Division in float64 may make the multiplier one too large, which that spare bit allows for.
+    """
+    exponent = (2 * size - 1).to(tl.float64).to(tl.int64, bitcast=True) >> 52
+    power = ((exponent + 31) << 52).to(tl.float64, bitcast=True)
+    multiplier = (power / size.to(tl.float64)).to(tl.int64) + 1
+    return Divisor(size, multiplier.to(size.dtype), (exponent - 1023).to(size.dtype))
+
+
+@triton.jit
 def unravel(position: tl.tensor, inner: tl.tuple, RANK: tl.constexpr) -> tl.tuple:
     """The coordinates of a flat position, outermost first. `inner` comes from `divisors`."""
     coordinates: tl.tuple = ()

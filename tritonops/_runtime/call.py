@@ -87,6 +87,7 @@ class Call:
         warps: int = 4,
         wide: bool = False,
         asserts: bool = False,
+        loads_first: bool = False,
         **arguments: Any,
     ) -> None:
         """Launch `kernel` on the current stream. Nothing can come between neighbouring launches.
@@ -94,6 +95,9 @@ class Call:
         Arguments with upper-case names are compile-time constants. The others are pointers,
         numbers or tuples of them. An int is int64 if `wide` and int32 if not, whatever its value,
         and a float is float64. `asserts` keeps the kernel's `tl.device_assert`s.
+
+        NVIDIA's assembler saves registers by moving loads behind the use of earlier ones, so that a
+        thread waits for each in turn. `loads_first` lets it spend registers instead.
         """
 
         def type_of(value: Any) -> str:
@@ -110,6 +114,7 @@ class Call:
             tuple((name, value) for name, value in named.items() if name.isupper()),
             int(warps),
             asserts,
+            loads_first,
         )
         if programs:
             self.steps.append(Launch(variant, programs, tuple(named.values())))

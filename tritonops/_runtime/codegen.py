@@ -80,6 +80,10 @@ class Planned(NamedTuple):
     differentiate: Callable[..., Any] | None  # takes over if a gradient must be recorded
 
 
+def lowest_address(device: torch.device) -> int:
+    return _LOWEST_GPU_ADDRESS if device.type == "cuda" else _LOWEST_HOST_ADDRESS
+
+
 def generate(planned: Planned) -> tuple[str, list[Any]]:
     """The source of `make(*constants) -> bind`, and the constants."""
     return _Writer(planned).source(), planned.call.trace.constants
@@ -160,7 +164,7 @@ class _Writer:
         names = [name for name, _ in self.inputs]
         refuse = f"{self.constant(partial(_check_storages, names))}({self._all_inputs()})"
         addresses = [self.call.address_of(layout.tensor).name for layout in held]
-        lowest = _LOWEST_GPU_ADDRESS if self.call.device.type == "cuda" else _LOWEST_HOST_ADDRESS
+        lowest = lowest_address(self.call.device)
         lines = self._alignment_checks(held) if self.planned.on_kernels else []
         return [*lines, f"if {' or '.join(f'{a} < {lowest}' for a in addresses)}: {refuse}"]
 

@@ -11,7 +11,6 @@ import struct
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -146,20 +145,28 @@ def launcher(variant: Variant, device: torch.device, direct: bool) -> Callable[[
             compiled[1, 1, 1]  # loads the code
         return lambda programs, arguments: compiled[programs, 1, 1](*arguments)
     group = LaunchGroup([kernel], [[True] * len(kernel.formats)])
-    given = [kind != "constexpr" for kind in variant.types]
+    flat = eval(f"lambda values: ({_flattening(variant.types, 'values')})")
     stream_of = internals.triton.runtime.driver.active.get_current_stream
 
     def launch(programs: int, arguments: Any) -> None:
-        values = leaves(tuple(compress(arguments, given)))
         config = group.config(programs, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes)
         try:
             buffer = group.free.pop()
         except IndexError:
             buffer = group.new_buffer()
-        group.pack(buffer.memory, 0, config, stream_of(device.index), b"", *values)
+        group.pack(buffer.memory, 0, config, stream_of(device.index), b"", *flat(arguments))
         status = group.launch(buffer.configs[0], group.functions[0], buffer.parameters[0], None)
         if status:
             group.recover(status, buffer, device)
         group.free.append(buffer)
 
     return launch
+
+
+def _flattening(types: Any, name: str) -> str:
+    """The code that lists the numbers in a nest of these types. A walk would be slow."""
+    if not isinstance(types, tuple):
+        return "" if types == "constexpr" else f"{name}, "
+    if all(isinstance(kind, str) and kind != "constexpr" for kind in types):
+        return f"*{name}, "
+    return "".join(_flattening(kind, f"{name}[{i}]") for i, kind in enumerate(types))

@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import starmap
 from pkgutil import resolve_name
 from typing import Any
 
@@ -96,6 +97,7 @@ _CAN_SKIP = None not in (
     *(_TensorGuards, _keys_of, _included_keys, _excluded_keys),
     *(_in_function_mode, _dispatch_modes, _dual_level, _profiling),
 )
+_GUARDED_TOGETHER = 16  # which takes half the time of guarding each tensor by itself
 # These dispatch keys let our operators fall through, or only record gradients.
 _SILENT_KEYS = "BackendSelect ADInplaceOrView AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA"
 
@@ -168,6 +170,29 @@ def _same_metadata(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     def alike(*given: Any) -> bool:
         left = repeats if distinct(*[given[i] for i in places]) else everywhere
         return all([guards[i](given[i]) for i in left])
+
+    return alike
+
+
+def list_guard(model: Tensor, sizes: Any, strides: Any) -> Callable[[Sequence[Any]], bool]:
+    """A test of whether all items of a list are like `model`, but for these sizes and strides.
+
+    Either may be None for a dim in which any will do. For tensors that dispatch plainly only.
+    """
+    one, many = (
+        _TensorGuards(
+            *[model] * n, dynamic_dims_sizes=[sizes] * n, dynamic_dims_strides=[strides] * n
+        ).check
+        for n in (1, _GUARDED_TOGETHER)
+    )
+
+    def alike(items: Sequence[Any]) -> bool:
+        if len(items) < _GUARDED_TOGETHER:
+            return all(map(one, items))
+        rest = items[len(items) - len(items) % _GUARDED_TOGETHER :]
+        # A guard of several refuses a tensor that comes twice among them.
+        together = all(starmap(many, zip(*[iter(items)] * _GUARDED_TOGETHER)))
+        return all(map(one, rest if together else items))
 
     return alike
 

@@ -65,6 +65,7 @@ class Variant(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
     warps: int
     asserts: bool
+    loads_first: bool = False
 
     def compile(self, target: Any = None) -> Any:
         """Triton's `CompiledKernel` for `target`, by default the current device's."""
@@ -76,6 +77,8 @@ class Variant(NamedTuple):
         )
         # Without `debug`, `tl.device_assert` compiles to nothing.
         options = {"num_warps": self.warps, "debug": self.asserts, "sanitize_overflow": False}
+        if self.loads_first:  # given any limit, even the most there is, ptxas stops economising
+            options["maxnreg"] = 255
         return internals.triton.compile(source, target=target, options=options)
 
 

@@ -45,6 +45,8 @@ class Operator:
         vmap: Gets the batch size, each argument's batch dim and the arguments. Returns results that
             are batched at dim 0.
         per_call: The names of numbers that may differ in every call, such as an offset.
+        short_cut: Is tried before a new call is described and planned, and may return `MISS`. It
+            gets what records a call's gradient, or None if none is recorded, and the arguments.
         draws: Whether it draws random numbers.
     """
 
@@ -60,6 +62,7 @@ class Operator:
         gradient: Gradient | None = None,
         vmap: Function | None = None,
         per_call: Collection[str] = (),
+        short_cut: Function | None = None,
         draws: bool = False,
     ) -> None:
         tags = [torch.Tag.pt2_compliant_tag] + [torch.Tag.nondeterministic_seeded] * draws
@@ -71,6 +74,7 @@ class Operator:
         self._defaults = tuple(parameter.default for parameter in self.parameters)
         self._written = [i for i, parameter in enumerate(self.parameters) if parameter.written]
         self._recorder = Recorder(self.name, op, gradient, self.parameters)
+        self._short_cut = short_cut
         self.calls = self.prepared()
         self.call = self.calls.call
         OPERATORS[self.name] = self
@@ -105,6 +109,12 @@ class Operator:
             if "Expected a value of type" in str(error):  # the schema's word for a wrong type
                 raise TypeError(str(error).partition("\n")[0]) from None
             raise
+
+    def without_plan(self, run: Function | None, args: Sequence[Any]) -> Any:
+        """The short cut's result, or `MISS`. With `run`, a gradient is recorded around that."""
+        if self._short_cut is None:
+            return MISS
+        return self._short_cut(run and partial(self._recorder.record_plainly, run), *args)
 
     def build(self, call: Call, on_kernels: bool, args: list[Any]) -> Any:
         """Check layouts, and write the call's steps. Returns what the call returns."""

@@ -7,10 +7,13 @@ A call finds its code in one of three places, each slower than the one before:
    changed, the family is planned with `Symbol`s, so a further change only redoes the arithmetic.
 3. Nowhere, and then it is checked and planned. If such calls seldom come again, as with long lists
    of ragged tensors, the plan is carried out as it is, and no code is written for it.
+
+An operator may also have a short cut, which comes before 2 and serves new sizes with no plan.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from math import gcd
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
@@ -18,19 +21,18 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from tritonops._core.checks import check_storage
+from tritonops._core.checks import check_storage, has_storage
 from tritonops._core.layout import VECTOR_BYTES, Layout
 from tritonops._core.symbols import Trace
 from tritonops._runtime import internals
 from tritonops._runtime.backend import chosen_backend, uses_kernels
 from tritonops._runtime.call import Call
-from tritonops._runtime.codegen import MISS, Planned, compile_source, generate
+from tritonops._runtime.codegen import MISS as MISS
+from tritonops._runtime.codegen import Planned, compile_source, generate, lowest_address
 from tritonops._runtime.launch import Hardware, hardware
 from tritonops._runtime.lookup import lookups
 from tritonops._runtime.schema import PLAIN_TENSORS, Parameter, check_tensors, tensors_in
 from tritonops._runtime.unprepared import carry_out
-
-__all__ = ["MISS", "PreparedCalls", "forget_all", "planning_for"]
 
 # What one `PreparedCalls` may hold. Past it all is dropped, and calls in use are prepared again.
 MOST_BYTES = 16 * 2**20
@@ -41,7 +43,9 @@ _MOST_WITH_ONE_HINT = 8
 _MOST_BINDINGS = 512  # keeps shapes that never repeat from filling the CPU's cache
 _MOST_GENERAL_PLANS = 16  # of one family
 _MOST_SYMBOLS = 256  # with more, one plan's conditions would seldom hold again
-_SHORT_LIST = 4  # longer ones vary in too many ways to prepare each at first sight
+SHORT_LIST = 4  # longer ones vary in too many ways to prepare each at first sight
+# Which of a family's misses get a plan with symbols. A long list's first may well be its last.
+_PLANNED_MISSES, _PLANNED_MISSES_OF_LONG_LISTS = range(1, _MOST_GENERAL_PLANS + 1), range(2, 5)
 _RETRY_EVERY = 64  # misses, after which a family gets one more plan with symbols
 _BYTES_PER_FAMILY, _BYTES_PER_SIZE, _BYTES_PER_MISS = 1000, 64, 128
 
@@ -57,6 +61,7 @@ class Operation(Protocol):
 
     def dispatch(self, *args: Any) -> Any: ...
     def autograd_anew(self, *args: Any) -> Any: ...
+    def without_plan(self, run: Function | None, args: Sequence[Any]) -> Any: ...
     def build(self, call: Call, on_kernels: bool, args: list[Any]) -> Any: ...
     def differentiator(self, call: Call, on_kernels: bool, run: Function) -> Function | None: ...
 
@@ -66,7 +71,7 @@ class _Described(NamedTuple):
     family: tuple[Any, ...]
     sizes: tuple[int, ...]  # each tensor's shape and strides, and then the `SymInt`s
     alignments: list[int]  # of each tensor's address
-    long: bool  # some list is longer than _SHORT_LIST
+    long: bool  # some list is longer than SHORT_LIST
 
 
 class _Family:
@@ -85,8 +90,9 @@ class _Family:
         sizes = described.sizes
         self.varying |= {i for i, (a, b) in enumerate(zip(sizes, self.first)) if a != b}
         self.misses += 1
-        early = 2 <= self.misses <= 4 if described.long else self.misses <= _MOST_GENERAL_PLANS
-        if (early or self.misses % _RETRY_EVERY == 0) and len(self.varying) <= _MOST_SYMBOLS:
+        planned_misses = _PLANNED_MISSES_OF_LONG_LISTS if described.long else _PLANNED_MISSES
+        worth_a_plan = self.misses in planned_misses or self.misses % _RETRY_EVERY == 0
+        if worth_a_plan and len(self.varying) <= _MOST_SYMBOLS:
             return self.varying
         key = hash((sizes, dispatched))  # a call that records a gradient comes by both ways
         if key in self.unprepared:
@@ -129,7 +135,11 @@ class PreparedCalls:
 
     def prepare_plain(self, *args: Any) -> Any:
         """Prepare and make a call that may skip the dispatcher. For any other, return `MISS`."""
-        described = None if internals.is_observed() else self._describe(args, PLAIN_TENSORS)
+        if internals.is_observed():
+            return MISS
+        if (result := self._operation.without_plan(self.run, args)) is not MISS:
+            return result
+        described = self._describe(args, PLAIN_TENSORS)
         if described is None or not internals.dispatches_plainly(described.tensors):
             return MISS
         tracked = internals.any_requires_grad(*described.tensors)
@@ -141,6 +151,8 @@ class PreparedCalls:
         return self._operation.dispatch(*args) if result is MISS else result
 
     def _run_anew(self, *args: Any) -> Any:
+        if (result := self._operation.without_plan(None, args)) is not MISS:
+            return result
         check_tensors(self._operation.parameters, args)
         described = self._describe(args, None)
         assert described, "the dispatcher has checked the types"
@@ -162,9 +174,9 @@ class PreparedCalls:
                 continue
             items = arg if listed else (arg,)
             family.append(len(items))
-            long |= len(items) > _SHORT_LIST
+            long |= len(items) > SHORT_LIST
             if role == "tensor":
-                if len(items) > _SHORT_LIST:
+                if len(items) > SHORT_LIST:
                     long_lists.append(slice(len(tensors), len(tensors) + len(items)))
                 tensors += items
             elif listed and not item_types.issuperset(map(type, items)):
@@ -311,10 +323,12 @@ class PreparedCalls:
 
 _instances: WeakSet[PreparedCalls] = WeakSet()
 _assumed_hardware: list[Hardware] = []
+_short_cuts: set[int] = set()  # hashes of the sizes that they have lately had
 
 
 def forget_all() -> None:
     """Drop every prepared call, so that the next ones are planned anew."""
+    _short_cuts.clear()
     for calls in list(_instances):
         calls.forget()
 
@@ -331,10 +345,32 @@ def planning_for(assumed: Hardware) -> Iterator[None]:
         forget_all()
 
 
+def hardware_for(device: torch.device) -> Hardware:
+    return _assumed_hardware[-1] if _assumed_hardware else hardware(device)
+
+
+def has_come_before(*sizes: Any) -> bool:
+    """For a short cut: whether it has lately had these sizes, so that they are worth a plan."""
+    key = hash(sizes)
+    if key in _short_cuts:
+        return True
+    if len(_short_cuts) >= _MOST_BINDINGS:
+        _short_cuts.clear()
+    _short_cuts.add(key)
+    return False
+
+
+def have_memory(tensors: Sequence[Tensor], addresses: list[int]) -> bool:
+    """For a short cut: whether no storage was freed, or in a short list shrunk."""
+    if len(tensors) > SHORT_LIST:  # only an empty tensor may have so low an address
+        lowest = lowest_address(tensors[0].device)
+        return not any(map(Tensor.numel, compress(tensors, map(lowest.__gt__, addresses))))
+    return all(map(has_storage, tensors))
+
+
 def _new_call(tensors: list[Tensor]) -> Call:
     device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
-    assumed = _assumed_hardware[-1] if _assumed_hardware else hardware(device)
-    return Call(device, assumed, Trace(), [tensor.data_ptr() for tensor in tensors])
+    return Call(device, hardware_for(device), Trace(), [tensor.data_ptr() for tensor in tensors])
 
 
 def _on_kernels(call: Call) -> bool:

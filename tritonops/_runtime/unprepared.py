@@ -9,6 +9,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tritonops._core.atomic import uninterrupted
@@ -19,7 +20,7 @@ from tritonops._runtime.backend import INTERPRETING
 from tritonops._runtime.call import Call, Launch, Pointer, TorchStep
 from tritonops._runtime.driver import launcher
 from tritonops._runtime.interpreter import interpret
-from tritonops._runtime.launch import Variant, announce, switched_to
+from tritonops._runtime.launch import Variant, announce, switched_to, watchers
 
 
 def launcher_for(call: Call, variant: Variant) -> Callable[[int, Any], None]:
@@ -27,6 +28,22 @@ def launcher_for(call: Call, variant: Variant) -> Callable[[int, Any], None]:
     if INTERPRETING:
         return partial(interpret, variant)
     return launcher(variant, call.device, call.hardware.cuda_driver)
+
+
+def launch_at_once(call: Call, variant: Variant) -> Callable[[int, Any], None]:
+    """The same with all that goes around a launch, for one that no plan has."""
+    launch, device = launcher_for(call, variant), call.device
+    may_switch = device.type == "cuda" and torch.cuda.device_count() > 1
+
+    def run(programs: int, arguments: Any) -> None:
+        if watchers:
+            announce((variant,), (programs,), device)
+        if not may_switch:
+            return launch(programs, arguments)
+        with switched_to(device):
+            launch(programs, arguments)
+
+    return run
 
 
 def carry_out(call: Call, inputs: Sequence[Tensor], written: list[Tensor], result: Any) -> Any:

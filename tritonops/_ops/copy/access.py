@@ -21,10 +21,10 @@ def pick(columns: tl.tuple, key: tl.tensor) -> tl.tuple:
         entry = [column[0] for column in columns]
     elif key < columns[0][ENTRIES // 2]:
         entry = pick([c[: ENTRIES // 2] if len(c) > 1 else c for c in columns], key)
-        _keep_branch("", ENTRIES)
+        keep_branch("", ENTRIES)
     else:
         entry = pick([c[ENTRIES // 2 :] if len(c) > 1 else c for c in columns], key)
-        _keep_branch(" ", ENTRIES)
+        keep_branch(" ", ENTRIES)
     return entry
 
 
@@ -38,7 +38,7 @@ def numbers(COUNT: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _keep_branch(BLANK: tl.constexpr, ENTRIES: tl.constexpr) -> None:
+def keep_branch(BLANK: tl.constexpr, ENTRIES: tl.constexpr) -> None:
     """Blank assembly, which is no instruction on any GPU.
 
     The compiler cannot merge branches that end in different assembly. It would otherwise read every

@@ -11,6 +11,7 @@ from torch import Tensor
 from tritonops._core.checks import check_alike, check_writable, wrap_dim
 from tritonops._core.dtypes import element
 from tritonops._core.layout import Layout, at_least_one, dense, layout_of, suggested_format
+from tritonops._ops.copy.fresh_lists import concat_fresh
 from tritonops._ops.copy.strided import cast_gradient, castable, plan_clone, strided_copy
 from tritonops._runtime.autograd import Gradient, ListedInput
 from tritonops._runtime.backend import HAS_TRITON
@@ -20,6 +21,7 @@ from tritonops._runtime.prepared import MISS
 from tritonops._runtime.schema import check_tensor_list
 
 if HAS_TRITON:
+    from tritonops._ops.copy.pieces import plan_pieces
     from tritonops._ops.copy.plan import plan_moves
     from tritonops._ops.copy.tiles import Move
 
@@ -165,6 +167,9 @@ def _on_cpu(stacked: bool, call: Call, out: Layout, inputs: Layouts, dim: int, d
 
 def _plan(stacked: bool, call: Call, out: Layout, inputs: Layouts, dim: int, dtype: Any) -> None:
     dim %= len(out.shape)
+    joined = [layout for layout in inputs if not _is_skipped(layout)]
+    if not stacked and plan_pieces(call, out, joined, dim, splits=False):
+        return
     sources = [castable(call, layout, out.dtype) for layout in inputs]
     moves = [
         Move(out.narrow(dim, *part), layout.unsqueeze(dim) if stacked else layout)
@@ -209,6 +214,7 @@ _concat, _stack = (
         on_cpu=partial(_on_cpu, stacked),
         gradient=Gradient(partial(_backward, stacked)),
         vmap=partial(_vmap, stacked),
+        short_cut=None if stacked else concat_fresh,
     ).call
     for name, stacked in (("concat", False), ("stack", True))
 )

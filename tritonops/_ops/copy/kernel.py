@@ -52,15 +52,15 @@ def copy_kernel(
         src += which.to(tl.int64) * repeat.src_step
     dst, src, rows = dst + args.dst_offset, src + args.src_offset, (index, lookup, winners)
     if SPECS.count == 1:
-        _move_tile(dst, src, rows, args, tile, SPECS[0])
+        move_tile(dst, src, rows, args, tile, SPECS[0])
     else:
         for spec in tl.static_range(SPECS.count):
             if args.spec == spec:
-                _move_tile(dst, src, rows, args, tile, SPECS[spec])
+                move_tile(dst, src, rows, args, tile, SPECS[spec])
 
 
 @triton.jit
-def _move_tile(
+def move_tile(
     dst: tl.tensor,
     src: tl.tensor,
     rows: tl.tuple,

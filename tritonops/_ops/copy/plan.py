@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from tritonops._core.layout import Layout
 from tritonops._ops.copy.kernel import copy_kernel
 from tritonops._ops.copy.planes import plan_planes
-from tritonops._ops.copy.spec import DST, SRC, Constants, Tiling
-from tritonops._ops.copy.tiles import WARPS, Move, tile
+from tritonops._ops.copy.spec import DST, SRC, Constants, TileSpec, Tiling
+from tritonops._ops.copy.tiles import WARPS, Move, spread_out, tile
 from tritonops._runtime.call import Call, address
 from tritonops._runtime.launch import leaves
 
@@ -84,6 +84,8 @@ def _launch(
     winners: Layout | None,
 ) -> None:
     """One launch. There is a tiling for each move, or one that all of them repeat."""
+    if sum(tiling.tiles for tiling in tilings) * repeat.moves < call.hardware.multiprocessors:
+        tilings = list(map(spread_out, tilings))
     length = min(next(length for length in LENGTHS if length >= len(moves)), longest)
 
     def padded(items: list[Any], filler: Any = None) -> tuple[Any, ...]:
@@ -101,6 +103,7 @@ def _launch(
         warps=WARPS,
         wide=any(tiling.wide for tiling in tilings) or any(abs(n) >= 2**31 for n in repeat),
         asserts=rows is not None and rows.strict,
+        loads_first=any(map(_loads_first, specs)),
         dsts=dsts,
         srcs=srcs,
         indices=indices,
@@ -113,6 +116,11 @@ def _launch(
         repeat=repeat,
         SPECS=Constants(tuple(specs)),
     )
+
+
+def _loads_first(spec: TileSpec) -> bool:
+    """For the tiles whose machine code gains more in loads together than it loses in threads."""
+    return spec.family == "transposed" or (spec.family, spec.rows) == ("ragged", "gather")
 
 
 def _has_work(move: Move) -> bool:

@@ -11,6 +11,7 @@ from tritonops._core.checks import wrap_dim
 from tritonops._core.dtypes import element
 from tritonops._core.layout import Layout, dense, is_contiguous
 from tritonops._ops.copy.concat import concat
+from tritonops._ops.copy.fresh_lists import split_fresh
 from tritonops._runtime.autograd import Gradient
 from tritonops._runtime.backend import HAS_TRITON
 from tritonops._runtime.call import Call
@@ -18,6 +19,7 @@ from tritonops._runtime.library import Operator, batch_first
 from tritonops._runtime.schema import stand_in_call
 
 if HAS_TRITON:
+    from tritonops._ops.copy.pieces import plan_pieces
     from tritonops._ops.copy.plan import plan_moves
     from tritonops._ops.copy.tiles import Move
 
@@ -95,8 +97,11 @@ def _on_cpu(call: Call, outs: list[Layout], x: Layout, sizes: list[int], dim: in
 
 
 def _plan(call: Call, outs: list[Layout], x: Layout, sizes: list[int], dim: int) -> None:
+    dim %= len(x.shape)
+    if plan_pieces(call, x, outs, dim, splits=True):
+        return
     parts = zip(outs, accumulate(sizes, initial=0), sizes)
-    plan_moves(call, [Move(out, x.narrow(dim % len(x.shape), *part)) for out, *part in parts])
+    plan_moves(call, [Move(out, x.narrow(dim, *part)) for out, *part in parts])
 
 
 def _vmap(size: int, dims: Any, x: Tensor, sizes: list[int], dim: int) -> list[Tensor]:
@@ -111,4 +116,5 @@ _split = Operator(
     on_cpu=_on_cpu,
     gradient=Gradient(lambda grads, x, sizes, dim: concat(grads, dim)),
     vmap=_vmap,
+    short_cut=split_fresh,
 ).call

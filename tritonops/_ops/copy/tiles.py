@@ -254,6 +254,15 @@ def _with_few_rows(tiling: Tiling) -> Tiling:
     return tiling._replace(spec=spec, tiles=ceil_div(tiling.height, spec.height))
 
 
+def spread_out(tiling: Tiling) -> Tiling:
+    """For a gather too small to fill the GPU: one vector a thread, so each reads one index."""
+    spec = tiling.spec
+    if spec.family != "flat" or spec.rows not in ("gather", "fill") or spec.rank == 1:
+        return tiling
+    spec = replace(spec, height=min(spec.height, 32 * WARPS))
+    return tiling._replace(spec=spec, tiles=ceil_div(tiling.height, spec.height))
+
+
 def _with_roles(spec: TileSpec, dims: list[Dim], move: Move) -> TileSpec:
     """`spec`, told of the move's index and Convert."""
     if move.rows:

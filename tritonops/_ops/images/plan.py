@@ -149,6 +149,9 @@ def _launch(
         wide=wide_copies or any(each.wide for each in tiled) or first >= NARROW_LIMIT,
         asserts=any(spec.strict and spec.index for spec in specs)
         or (copies is not None and copies.variant.asserts),
+        loads_first=not any(
+            spec.resizes for spec in specs
+        ),  # four loads a pixel need the registers
         images=(*images, *images[-1:] * spare),
         starts=(*starts[:-1], *starts[-1:] * spare),
         generator=address(generator),

@@ -115,8 +115,8 @@ def plan_mining(
         tile = (WARPS, max(32 * vector, 128), vector)
     elif vector == 8:  # with few bytes an element, a thread needs more to pay for its fixed work
         tile, programs = (TALL, 256, 32), programs // 2
-    else:
-        tile = (TALL, max(8 * vector, 16), vector)
+    else:  # a search for positives alone waits twice in a step: for the labels, then the distances
+        tile = (TALL, max(8 * vector, 16) * (2 if mode == "semihard" else 1), vector)
     number = torch.float64 if element.size == 8 else torch.float32
     spec = MiningSpec(
         mode,
@@ -145,6 +145,7 @@ def plan_mining(
             ceil_div(matrix.rows, spec.rows) * copies,
             warps=WARPS,
             wide=wide,
+            loads_first=True,
             asserts=any(each.dtype.is_floating_point for each in vectors if each),
             x=pointer(x, aligned=vector * row_vector > 1),
             matrix=matrix,

@@ -12,7 +12,6 @@ from tritonops._ops.reduce.foreach_kernel import chunk_peaks_kernel, tensor_peak
 from tritonops._ops.reduce.tiles import (
     WORD_BYTES,
     WORD_THREADS,
-    WORD_WARPS,
     Scoring,
     WordTile,
     as_bits,
@@ -147,8 +146,9 @@ def _launch_chunks(
     call.launch(
         chunk_peaks_kernel,
         ceil_div(ends[-1], chunk),
-        warps=WORD_WARPS,
+        warps=TILE.warps,
         wide=wide,
+        loads_first=True,
         out=pointer(peaks, as_bits(peaks.dtype)),
         addresses=_padded([address(source.layout) for source in sources], address(None)),
         ends=(0, *_padded(ends[1:], ends[-1])),

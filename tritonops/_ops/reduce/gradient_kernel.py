@@ -123,6 +123,7 @@ def plan_max_abs_gradient(
         groups * splits,
         warps=tile.warps,
         wide=any(extent >= NARROW_LIMIT for extent in (x.numel, x.span, grad.span)),
+        loads_first=True,
         out=pointer(out, as_bits(x.dtype), aligned=True),
         x=pointer(x, as_bits(x.dtype), aligned),
         grad=pointer(grad),

@@ -19,6 +19,9 @@ from tritonops._runtime.call import Call, pointer
 LARGE_BYTES = 8192
 # Enough loads under way on each multiprocessor to keep its share of the memory system busy.
 BYTES_IN_FLIGHT = 32768
+MOST_LOADS = 8  # that a thread has the registers to keep in flight
+# Once a second launch is needed anyway, so many times that are aimed at.
+SPLIT_MARGIN = 2
 # Each step of a program's loop waits for memory. So many cost about as much as a second launch.
 UNSPLIT_STEPS = 8
 # Partial results, one for each row, are a small part of rows as long as this.
@@ -46,6 +49,7 @@ class Pass(NamedTuple):
     step_bytes: int  # and loads this much
     arguments: dict[str, Any]
     aligned: bool = False
+    loads_first: bool = True
 
 
 def plan_reduction(
@@ -64,9 +68,10 @@ def plan_reduction(
     first = first or _general_pass(op, x, kept, reduced, beside, large)
 
     steps, splits = ceil_div(first.length, first.step), 1
-    if steps > UNSPLIT_STEPS:
-        wanted = call.hardware.multiprocessors * max(BYTES_IN_FLIGHT // first.step_bytes, 4)
-        splits = min(max(wanted // first.groups, 1), steps)
+    enough = ceil_div(call.hardware.multiprocessors * BYTES_IN_FLIGHT, first.step_bytes)  # programs
+    if steps > UNSPLIT_STEPS and 8 * first.groups < 7 * enough:
+        most = max(x.numel // out.numel * x.dtype.itemsize // PARTIAL_ROW_BYTES, 1)
+        splits = min(SPLIT_MARGIN * enough // first.groups, steps, most)
     share = ceil_div(steps, splits) * first.step
     splits = ceil_div(first.length, share)
     # A column's last step may compute offsets past its end.
@@ -107,6 +112,7 @@ def _launch(
         work.groups * splits,
         warps=work.warps,
         wide=wide,
+        loads_first=work.loads_first,
         x=pointer(x, work.scoring.loaded, work.aligned),
         out=pointer(out, as_bits(out.dtype)),
         out_keys=pointer(keys, as_bits(work.scoring.key_dtype)),
@@ -125,19 +131,19 @@ def _word_pass(
     size, scoring = x.dtype.itemsize, tiles.word_scoring(op, x.dtype)
 
     def work(kernel: Any, tile: WordTile, groups: int, length: int, **arguments: Any) -> Pass:
-        step, step_bytes = (
-            tile.lanes * tile.loads,
-            tile.threads * tile.loads * tile.words * WORD_BYTES,
-        )
+        step, loaded = tile.lanes * tile.loads, min(tile.loads, MOST_LOADS) * tile.words
+        step_bytes = tile.threads * loaded * WORD_BYTES
         arguments |= {"kept": walk_of(kept), "length": inner.size, "TILE": tile}
-        return Pass(kernel, scoring, tiles.WORD_WARPS, groups, length, step, step_bytes, arguments)
+        return Pass(kernel, scoring, tile.warps, groups, length, step, step_bytes, arguments)
 
     if not tiles.runs_along_rows(kept, reduced):
         if outer or not (tile := tiles.column_tile(x, kept, inner, op != "max_abs")):
             return None, 1
         strip = tile.threads // tile.lanes * tile.words * WORD_BYTES // size
         groups = ceil_div(prod(dim.size for dim in kept), strip)
-        return work(reduce_columns_kernel, tile, groups, inner.size, stride=inner.strides[0]), 1
+        columns = work(reduce_columns_kernel, tile, groups, inner.size, stride=inner.strides[0])
+        # A thread that takes 16 whole columns of bytes has no registers to spare.
+        return columns._replace(loads_first=size > 1 or tile.lanes > 1), 1
 
     if outer and (op != "max_abs" or inner.size * size < PARTIAL_ROW_BYTES):
         return None, 1

@@ -9,15 +9,15 @@ import torch
 from tritonops._core.dtypes import BITS, ELEMENTS, Element
 from tritonops._core.layout import VECTOR_BYTES, Dim, Layout
 from tritonops._core.symbols import gcd
-from tritonops._ops.indexing import NARROW_LIMIT, power_of_two
+from tritonops._ops.indexing import NARROW_LIMIT, ceil_div, power_of_two
 
 WORD_BYTES = 4
 
 # For the row and column kernels.
 WORD_THREADS = 128
-# Counted in AMD's warps of 64 threads. On NVIDIA each thread does the work of two.
-WORD_WARPS = WORD_THREADS // 64
+SHORT_ROW_LOADS = 10  # at most, in a step of a thread that takes a whole row in narrow vectors
 ROW_LANES = (128, 32, 16, 8, 4, 2)  # threads that may share a row; each is a compilation
+LONG_ROW_LANES = 512  # for rows so long that one or two must keep a multiprocessor busy
 LANE_BYTES = 120  # of a row for each thread: enough to outweigh locating the row and its index
 # 8-bit elements cost more instructions a byte, so a thread takes more while the GPU stays full.
 LANE_BYTES_8_BIT = 480
@@ -100,6 +100,11 @@ class WordTile:
     group: int = 1  # columns only: rows that are compared before the best one's place is noted
     ordered: bool = False  # columns only: outputs are in the order of memory
 
+    @property
+    def warps(self) -> int:
+        """Counted in AMD's warps of 64 threads. On NVIDIA each thread does the work of two."""
+        return self.threads // 64
+
 
 def runs_along_rows(kept: list[Dim], reduced: list[Dim]) -> bool:
     """Whether neighbours in memory go to the same output."""
@@ -121,7 +126,8 @@ def row_tile(x: Layout, kept: list[Dim], row: Dim, multiprocessors: int) -> Word
     nbytes, aligned = row.size * size, _alignment(x, row, kept)
     fills = size == 1 and x.numel >= LANE_BYTES_8_BIT * 2 * WORD_THREADS * multiprocessors
     least = LANE_BYTES_8_BIT if fills else LANE_BYTES
-    lanes = next((n for n in ROW_LANES if nbytes >= n * least), 1)
+    widest = LONG_ROW_LANES // 2 if size == 1 else LONG_ROW_LANES
+    lanes = next((n for n in (widest, *ROW_LANES) if nbytes >= n * least), 1)
     # Narrower loads cost a short row less than reading its two ends element by element.
     if aligned == VECTOR_BYTES or (aligned >= WORD_BYTES and nbytes < 64 * aligned // size):
         words, ragged = aligned // WORD_BYTES, False
@@ -130,7 +136,10 @@ def row_tile(x: Layout, kept: list[Dim], row: Dim, multiprocessors: int) -> Word
     else:
         return None
     loads = 4 if lanes >= 32 or (fills and lanes > 1) else 2
-    return WordTile(WORD_THREADS, lanes, words, loads, ragged)
+    if lanes == 1 and words * WORD_BYTES < VECTOR_BYTES:  # in steps of even length
+        vectors = int(nbytes // (words * WORD_BYTES))
+        loads = ceil_div(vectors, ceil_div(vectors, SHORT_ROW_LOADS))
+    return WordTile(max(WORD_THREADS, lanes), lanes, words, loads, ragged)
 
 
 def column_tile(x: Layout, kept: list[Dim], column: Dim, indexed: bool) -> WordTile | None:

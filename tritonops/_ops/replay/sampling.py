@@ -21,6 +21,7 @@ from tritonops._ops.rows.gather import plan_gather
 from tritonops._runtime.backend import HAS_TRITON, on_host
 from tritonops._runtime.call import Call, TorchStep
 from tritonops._runtime.library import Operator
+from tritonops._runtime.prepared import MISS
 from tritonops._runtime.schema import parameters_of
 
 if HAS_TRITON:
@@ -140,6 +141,9 @@ class _Sample:
         plan_draw(call, Draws(rows, *drawn), Ledger(*ledger), state, request)
         _plan_read(call, outs, rows, fields)
         return outs, drawn
+
+    def without_plan(self, *_: Any) -> Any:
+        return MISS
 
     def differentiator(self, *_: Any) -> None:
         return None
