@@ -127,8 +127,8 @@ def test_inputs_of_one_layout_go_256_at_a_time(count, groups, backend, launches)
 
 
 @pytest.mark.parametrize("count, groups", [(64, 1), (65, 2)])
-def test_ragged_inputs_go_64_at_a_time(count, groups, backend, launches):
-    inputs = [noise(3, 4 + 4 * (n % 7)) for n in range(count)]
+def test_unlike_views_go_64_at_a_time(count, groups, backend, launches):
+    inputs = [noise(3, 32)[:, : 4 + 4 * (n % 7)] for n in range(count)]
     assert_same(concat(inputs, 1), torch.cat(inputs, 1))
     assert len(launches) == groups * (backend == "triton")
 

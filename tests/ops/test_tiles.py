@@ -166,9 +166,9 @@ def test_stack_of_views_with_a_cast_and_into_a_view(backend, count):
 
 
 def test_pairs_join_and_channels_split_as_planes(backend, launches):
-    pairs = [noise(131, 2) for _ in range(3)]
+    pairs = [noise(4227, 2) for _ in range(3)]
     assert_same(concat(pairs, 1), torch.cat(pairs, 1))
-    for x in (noise(260, 3, dtype=U8), noise(5, 80, 3)[:, 1:78]):
+    for x in (noise(4356, 3, dtype=U8), noise(5, 80, 3)[:, 1:78]):
         assert_same(split(x, [1, 1, 1], -1), x.split(1, -1))
     assert ran(launches) == {"planes_kernel"}
 

@@ -430,7 +430,7 @@ def test_held_calls_are_found_again_with_an_empty_list():
 
 @pytest.mark.wide
 def test_ever_new_calls_hold_bounded_memory():
-    """Each list is of another length, and comes twice, so it is prepared and never again used."""
+    """Each list is of another length, and comes just often enough to be prepared."""
     inputs, sizes = [R(3) for _ in range(1200)], []
     with planning_only() as launches:
         tritonops.concat(inputs)
@@ -438,7 +438,8 @@ def test_ever_new_calls_hold_bounded_memory():
         tracemalloc.start()
         try:
             for n in range(1000, 1014):
-                tritonops.concat(inputs[:n]), tritonops.concat(inputs[:n])
+                for _ in range(3):
+                    tritonops.concat(inputs[:n])
                 launches.clear()
                 sizes.append(OPERATORS["concat"].calls.nbytes)
                 if n % 4 == 0:

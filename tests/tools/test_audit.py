@@ -66,7 +66,8 @@ def test_work_left_to_torch_fails():
 def listing(*instructions):
     """As cuobjdump prints them. Each is its text, the scoreboard it sets, and those it awaits."""
     return "\n".join(
-        f"/*{16 * i:04x}*/ {text} ; /* 0x0 */\n/* {sets << 46 | sum(1 << n for n in awaits) << 52:#x} */"
+        f"/*{16 * i:04x}*/ {text} ; /* 0x0 */\n"
+        f"/* {sets << 46 | sum(1 << n for n in awaits) << 52:#x} */"
         for i, (text, sets, awaits) in enumerate(instructions)
     )
 
