@@ -12,13 +12,13 @@ from unittest import mock
 from perf import bench, timing
 from perf.case import Workload, markdown, matching
 from perf.workloads import WORKLOADS
-from tritonops._ops.copy import pixels, ragged
+from tritonops._ops.copy import pixels, unaligned
 from tritonops._ops.copy import plan as copy_plan
 from tritonops._ops.copy import tiles as copy_tiles
 from tritonops._ops.label_cache import plan as sequence_plan
 from tritonops._ops.reduce import plan as reduce_plan
 from tritonops._ops.reduce import tiles as reduce_tiles
-from tritonops._ops.replay import plan as replay_plan
+from tritonops._ops.replay.draw import plan as replay_plan
 from tritonops._runtime.launch import watching
 from tritonops._runtime.prepared import forget_all
 
@@ -40,7 +40,7 @@ CONSTANTS: list[Constant] = [
     (reduce_tiles, "LANE_BYTES", [30, 60, 240], "argmax-classes|max-abs-rows"),
     (reduce_tiles, "LANE_BYTES_8_BIT", [120, 240], "argmin-sliced-rows"),
     (reduce_tiles, "COLUMN_BYTES", [128, 512], "argmax-columns$"),
-    (ragged, "VECTORS", [256, 1024], "scatter-odd|gather-odd"),
+    (unaligned, "VECTORS", [256, 1024], "scatter-odd|gather-odd"),
     (pixels, "THREAD_BYTES", [32, 128], "nhwc-3|frames-hd|loader-rgb"),
     (sequence_plan, "LARGE_CHUNK", [1024, 4096], "triplets-mnist"),
     (replay_plan, "DRAW_BLOCK", [64, 128], "replay-prioritised-sample"),

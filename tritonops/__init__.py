@@ -4,16 +4,17 @@ from tritonops import data, nn
 from tritonops._checkpoint.file import load, save
 from tritonops._core.augment import Augment
 from tritonops._core.convert import Convert
+from tritonops._ops import released as _released  # noqa: F401
 from tritonops._ops.copy.concat import concat, stack
 from tritonops._ops.copy.split import split
 from tritonops._ops.copy.strided import strided_copy, strided_copy_
 from tritonops._ops.label_cache.op import cache_insert_, sample_sequences_
 from tritonops._ops.mining.op import mine_triplets
+from tritonops._ops.read.gather import gather_rows
 from tritonops._ops.reduce.argmax import argmax, argmin, batch_argmax
 from tritonops._ops.reduce.foreach import foreach_max_abs
 from tritonops._ops.reduce.max_abs import max_abs
-from tritonops._ops.rows.gather import gather_rows
-from tritonops._ops.rows.scatter import scatter_rows_
+from tritonops._ops.scatter.op import scatter_rows_
 from tritonops._runtime.backend import backend, describe_backend
 from tritonops._tensors.copying import copy_from, on_device
 from tritonops._tensors.fillers import fill_

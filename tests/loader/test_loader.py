@@ -13,7 +13,7 @@ from tests.support import DEVICE, R, assert_distributed, assert_same, tensor
 from tritonops import Convert
 from tritonops.data import DeviceDataLoader
 from tritonops.data._fields import stack_rows
-from tritonops.data._ranks import broadcast_device
+from tritonops.data._loader.ranks import broadcast_device
 
 Pair = namedtuple("Pair", "x y")
 

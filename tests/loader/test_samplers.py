@@ -10,7 +10,7 @@ import torch
 import tritonops
 from tests.support import BACKENDS, DEVICE, assert_distributed, planning_only, tensor
 from tritonops.data import DeviceDataLoader, LabelSampler, UniformSampler, WeightedSampler
-from tritonops.data._order import CHUNK_ROWS
+from tritonops.data._loader.order import CHUNK_ROWS
 
 
 @pytest.fixture

@@ -301,10 +301,10 @@ def test_a_far_stride_of_a_single_row(backend):
 def test_draws_past_2_to_the_31_positions(launches):
     order, text = tensor([0]).expand(2**31 + 9), encode_recipes([None], [Augment(crop=(1, 1))])
     for start in (0, 2**31):
-        args = [R(1, 1, 64)], order, start, 9, [], tensor([1, 2]), text
-        ours = torch.ops.tritonops._gather_images(*args)
+        args = [R(1, 1, 64)], order, start, 9, text, None, tensor([1, 2])
+        ours = torch.ops.tritonops._gather_span(*args)
         with tritonops.backend("torch"):
-            assert_same(ours, torch.ops.tritonops._gather_images(*args))
+            assert_same(ours, torch.ops.tritonops._gather_span(*args))
     assert len(launches) == 2
 
 

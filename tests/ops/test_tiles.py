@@ -40,25 +40,25 @@ def assert_copies_into(whole, view, src):
 
 
 @pytest.mark.parametrize("dtype", [U8, F16, F32])
-def test_ragged_rows_at_every_pair_of_phases(backend, launches, dtype):
+def test_unaligned_rows_at_every_pair_of_phases(backend, launches, dtype):
     """The two odd pitches put the rows at every pair of addresses modulo 16."""
     for length, start in itertools.product([*range(16, 21), 31, 32, 33, 257], range(16)):
         src = noise(19, 277, dtype=dtype)[:, 277 - length :]  # it ends where its memory does
         whole = noise(19, 275, dtype=dtype)
         assert_copies_into(whole, lambda x, a=start, n=length: x[:, a : a + n], src)
-    assert ran(launches) == {"ragged"}
+    assert ran(launches) == {"unaligned"}
 
 
 @pytest.mark.parametrize("shape", [(8175,), (8192,), (20001,), (700, 17), (3, 5, 1001)])
-def test_ragged_rows_across_tiles(backend, launches, shape):
+def test_unaligned_rows_across_tiles(backend, launches, shape):
     padded = [n + 3 for n in shape]
     src = noise(*padded, dtype=U8)[tuple(slice(3, None) for _ in shape)]
     assert_copies_into(noise(*padded, dtype=U8), lambda x: x[(slice(1, -2),) * len(shape)], src)
-    assert ran(launches) == {"ragged"}
+    assert ran(launches) == {"unaligned"}
 
 
 @pytest.mark.parametrize("dtype", [U8, F32])
-def test_ragged_concat_split_gather_and_scatter_take_one_launch(backend, launches, dtype):
+def test_unaligned_concat_split_gather_and_scatter_take_one_launch(backend, launches, dtype):
     widths = [37, 513, 3, 129, 16, 1001]
     parts = [noise(41, width, dtype=dtype) for width in widths]
     joined, index = torch.cat(parts, 1), torch.randperm(41, device=DEVICE)[:29]
@@ -69,16 +69,16 @@ def test_ragged_concat_split_gather_and_scatter_take_one_launch(backend, launche
     expected = [part.index_copy(0, index, new) for part, new in zip(parts, rows)]
     scatter_rows_(parts, index, rows, unique=True)
     assert_same(parts, expected)
-    assert len(launches) == 4 and "ragged" in ran(launches)
+    assert len(launches) == 4 and "unaligned" in ran(launches)
 
 
-def test_ragged_rows_with_a_cast(backend, launches):
+def test_unaligned_rows_with_a_cast(backend, launches):
     parts = [small_numbers(9, width) for width in (65, 127, 129, 1001)]
     assert_same(concat(parts, 1, dtype=torch.bfloat16), torch.cat(parts, 1).bfloat16())
     assert ran(launches) == {"pixels"}
 
 
-def test_rows_of_zeros_in_ragged_and_pixel_tiles(backend, launches):
+def test_rows_of_zeros_in_unaligned_and_pixel_tiles(backend, launches):
     """A window's steps past the end of what the buffer holds are zeros."""
     buffer = ReplayBuffer(8, device=DEVICE, convert={"image": Convert(mean=1, layout="HWC")})
     step = {"row": noise(1, 37, dtype=U8), "image": noise(1, 9, 9, 3, dtype=U8)}
@@ -87,7 +87,7 @@ def test_rows_of_zeros_in_ragged_and_pixel_tiles(backend, launches):
     assert_same(obs["row"][0, :1], step["row"])
     assert_same(obs["image"][0, :1], step["image"].permute(0, 3, 1, 2) - 1.0)
     assert not obs["row"][0, 1:].any() and not obs["image"][0, 1:].any()
-    assert ran(launches) >= {"ragged", "pixels"}
+    assert ran(launches) >= {"unaligned", "pixels"}
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_offsets_past_32_bits(backend, launches):
     for count in (2, 17):
         inputs = [far[:, i : i + 100] for i in range(count)]
         assert_same(stack(inputs, -1), torch.stack(inputs, -1))
-    assert ran(launches) == {"ragged", "pixels", "planes_kernel", "stack_kernel"}
+    assert ran(launches) == {"unaligned", "pixels", "planes_kernel", "stack_kernel"}
 
 
 @pytest.mark.parametrize("positions", [9, 130, 1024, 1025])
@@ -205,4 +205,4 @@ def test_a_small_scatter_with_duplicates_takes_one_launch(backend, launches, pos
     scatter_rows_(fields, index, rows)
     assert_same(fields, expected)
     assert len(launches) == (1 if positions <= 1024 else 3)
-    assert ran(launches) >= {"flat", "ragged", "pixels", "transposed"}
+    assert ran(launches) >= {"flat", "unaligned", "pixels", "transposed"}

@@ -12,7 +12,7 @@ from tests.support import DEVICE, assert_same
 from tests.support.replay_log import PER_FIELD, filled
 from tritonops._core.dtypes import ELEMENTS
 from tritonops.data import ReplayBuffer
-from tritonops.data._replay_state import flattened
+from tritonops.data._replay.state import flattened
 
 OPTIONS = [{}, {"share_next_obs": True}, {"frame_stack": 2, "priority_alpha": 0.5, "n_step": 2}]
 

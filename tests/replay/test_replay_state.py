@@ -18,7 +18,7 @@ from tests.support import DEVICE, SIMULATED, R, assert_same, on_cpu_only
 from tests.support.interrupts import traced
 from tests.support.replay_log import filled, snapshot
 from tritonops.data import ReplayBuffer
-from tritonops.data._replay_state import flattened
+from tritonops.data._replay.state import flattened
 
 EVERYTHING = {"n_step": 2, "frame_stack": 2, "priority_alpha": 0.5}
 

@@ -421,8 +421,8 @@ def test_held_calls_answer_only_for_what_they_have_taken():
 
 
 def test_held_calls_are_found_again_with_an_empty_list():
-    arguments = [R(1, 2, 2)], 3, [], encode(tritonops.Convert(size=(2, 2)))
-    calls = OPERATORS["_batch_images"].prepared()
+    arguments = [R(1, 2, 2)], 3, encode(tritonops.Convert(size=(2, 2))), []
+    calls = OPERATORS["_batch_samples"].prepared()
     with tritonops.backend("torch"):
         calls.call(*arguments)
         assert_same(calls.attempt(*arguments), R(1, 1, 2, 2))

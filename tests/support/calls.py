@@ -73,6 +73,8 @@ def use_every_kernel():
 
 def operator_names():
     names = torch._C._dispatch_get_all_op_names()
+    aliases = torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
+    names = set(names) - set(aliases)  # the released programs among the fixtures call those
     return sorted(name.split("::")[1] for name in names if name.startswith("tritonops::"))
 
 

@@ -1,6 +1,8 @@
 """Ctrl-C at a chosen line of the package."""
 
 import itertools
+import linecache
+import re
 import signal
 import sys
 from typing import NamedTuple
@@ -18,6 +20,13 @@ class Traced(NamedTuple):
     results: list  # what the call returned, or nothing if it was interrupted
 
 
+def _only_returns(frame):
+    """Python looks for a signal at calls and in loops, so none can stop `return name`."""
+    return re.fullmatch(
+        r"\s*return \w+\n", linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    )
+
+
 def traced(call, stop=None, within=PACKAGE, by_signal=False):
     """Runs `call`, and interrupts it before the `stop`th of its lines that are `within`.
 
@@ -28,7 +37,7 @@ def traced(call, stop=None, within=PACKAGE, by_signal=False):
     def trace(frame, event, _):
         if not frame.f_code.co_filename.startswith(within):
             return None
-        if event == "line":
+        if event == "line" and not _only_returns(frame):
             if next(count) == stop:
                 if not by_signal:
                     raise KeyboardInterrupt

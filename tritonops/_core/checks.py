@@ -1,6 +1,6 @@
 """Argument checks that several operators share. They raise what torch would."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import index
 from typing import Any
 
@@ -86,3 +86,14 @@ def whole_number(name: str, value: Any, least: int, most: int = 2**63 - 1) -> in
         bound = f"at least {least}" if number < least else f"at most {most}"
         raise ValueError(f"{name} is {number}; it must be {bound}")
     return number
+
+
+def read_version(state: Mapping[str, Any], newest: int) -> int:
+    """The version of a class's state, which is 1 if it names none."""
+    version = whole_number("the state's version", state.get("version", 1), 1)
+    if version > newest:
+        raise ValueError(
+            f"state has version {version}, and this tritonops reads up to {newest}; "
+            "upgrade tritonops"
+        )
+    return version

@@ -3,7 +3,7 @@
 import ast
 import warnings
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
 from math import isfinite
 from operator import index
@@ -20,8 +20,6 @@ from tritonops._core.symbols import value_of
 MAX_CHANNELS = 256  # per-channel values are compiled into the kernel
 _HWC_HINT = 'if the last axis holds the channels, give layout="HWC"'
 _warned: set[str] = set()
-# Starts the text of a Convert that the image kernel carries out, and not the copy kernel.
-FOR_IMAGE_KERNEL = "@"
 _TENSOR = "tensor"  # in a text, stands for a mean or std that an operator gets beside it
 _ANY_TENSOR = torch.empty(1, device="meta")  # and in the Convert that is decoded from that
 
@@ -149,8 +147,7 @@ class Convert:
                 f"dtype is {self.dtype}; scale, mean, std and size need a floating dtype"
             )
         named = {"dtype": str(self.dtype), "memory_format": str(self.memory_format)}
-        mark = FOR_IMAGE_KERNEL if extra or integer else ""
-        object.__setattr__(self, "_text", mark + repr(plain | named | extra))
+        object.__setattr__(self, "_text", repr(plain | named | extra))
 
     def _image_options(self) -> dict[str, Any]:
         """Those of `size`, `fit` and `channel_dim` that are set, checked."""
@@ -188,6 +185,7 @@ class Convert:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, memory_format=_named_in_torch(str(state["memory_format"])))
+        vars(self).update(_text=self._text.removeprefix("@"))  # release 0.2 marked some
 
 
 def _values(statistic: Any) -> tuple[float, ...]:
@@ -218,25 +216,12 @@ def encode(convert: Convert | None, name: str = "convert") -> str:
     return convert._text
 
 
-def needs_image_kernel(text: str) -> bool:
-    """Whether any of the encoded Converts or Augments in `text` is beyond the copy kernel."""
-    return FOR_IMAGE_KERNEL in text
-
-
 @lru_cache(maxsize=1024)
 def decode(text: str) -> Convert | None:
-    """The inverse of `encode`, for the operators of the copy kernel."""
-    if needs_image_kernel(text):
-        raise ValueError(f"convert is {text}, which has options that this operator lacks")
-    return decode_any(text)
-
-
-@lru_cache(maxsize=1024)
-def decode_any(text: str) -> Convert | None:
     """The inverse of `encode`, but that a tensor comes back as a stand-in."""
     if not text:
         return None
-    options = ast.literal_eval(text.removeprefix(FOR_IMAGE_KERNEL))
+    options = ast.literal_eval(text)
     options |= {name: _ANY_TENSOR for name in ("mean", "std") if options[name] == _TENSOR}
     for name in ("dtype", "memory_format"):
         options[name] = _named_in_torch(options[name])
@@ -353,8 +338,3 @@ def _looks_interleaved(convert: Convert, sample: tuple[Any, ...]) -> bool:
 
 def working_dtype(convert: Convert, source: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in (source, convert.dtype) else torch.float32
-
-
-def linear_part(convert: Convert) -> Convert:
-    """What `convert` does to a tangent."""
-    return replace(convert, mean=0.0)

@@ -69,6 +69,7 @@ class Call:
         self.checks: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
         self.steps: list[Launch | TorchStep] = []
         self.inputs = len(addresses)
+        self.wholes: Sequence[Layout] = ()  # of the inputs
         self._addresses = addresses
 
     def allocate(self, layout: Layout) -> Layout:
@@ -130,6 +131,13 @@ class Call:
         self.steps.append(step)
         return step
 
+    def view(self, layout: Layout) -> Layout | TorchStep:
+        """What gives a torch step just this view of a tensor."""
+        if layout is [*self.wholes, *self.allocations][layout.tensor]:
+            return layout
+        offset = layout.offset // layout.dtype.itemsize
+        return self.torch(_view, layout, tuple(layout.shape), tuple(layout.strides), offset)
+
     def check(self, function: Callable[..., None], *args: Any) -> None:
         """As `torch`, for a function that only looks at the inputs and may raise.
 
@@ -168,6 +176,10 @@ class Call:
     def _range(self, layout: Layout) -> tuple[Symbol, Symbol]:
         start = self.address_of(layout.tensor) + layout.offset
         return start, start + layout.span
+
+
+def _view(tensor: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
 
 
 def _ranges_meet(first: list[tuple[int, int]], second: list[tuple[int, int]]) -> bool:

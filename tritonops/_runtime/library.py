@@ -17,7 +17,7 @@ from tritonops._runtime.autograd import Gradient, Recorder, needs_recording
 from tritonops._runtime.backend import inherited_backend, on_host, run_on
 from tritonops._runtime.call import Call, TorchStep
 from tritonops._runtime.internals import backward_pass
-from tritonops._runtime.prepared import MISS, PreparedCalls
+from tritonops._runtime.prepared import MISS, Operation, PreparedCalls
 from tritonops._runtime.schema import check_tensors, map_tensors, parameters_of, tensors_in
 
 Function = Callable[..., Any]
@@ -26,7 +26,7 @@ _library = torch.library.Library("tritonops", "DEF")
 OPERATORS: dict[str, "Operator"] = {}
 
 
-class Operator:
+class Operator(Operation):
     """A `torch.library` operator. Its functions all get the schema's arguments by position.
 
     Args:
@@ -75,7 +75,7 @@ class Operator:
         self._written = [i for i, parameter in enumerate(self.parameters) if parameter.written]
         self._recorder = Recorder(self.name, op, gradient, self.parameters)
         self._short_cut = short_cut
-        self.calls = self.prepared()
+        self.calls = PreparedCalls(self, self._autograd_anew)
         self.call = self.calls.call
         OPERATORS[self.name] = self
 
@@ -89,10 +89,6 @@ class Operator:
         if self._written:  # torch's own handling of lazy views needs an op that returns its output
             for key in ("Conjugate", "Negative"):
                 _library.impl(self.name, self._resolving, key)
-
-    def prepared(self) -> PreparedCalls:
-        """A new, empty set of prepared calls, for an object to hold."""
-        return PreparedCalls(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator_named, (self.name,)
@@ -153,11 +149,11 @@ class Operator:
             return run_on(name, self.calls.run, *args)
         return self.calls.run(*args)
 
-    def autograd_anew(self, *args: Any) -> Any:
+    def _autograd_anew(self, *args: Any) -> Any:
         """The dispatcher's first step, for a call that is not among the recent ones."""
         if backward_pass() >= 0:
             if name := inherited_backend():
-                return run_on(name, self.autograd_anew, *args)
+                return run_on(name, self._autograd_anew, *args)
             if (result := self.calls.attempt(*args)) is not MISS:
                 return result
         if (result := self.calls.prepare_plain(*args)) is not MISS:
@@ -190,6 +186,43 @@ class Operator:
         return result
 
 
+class Composite(Operation):
+    """Operators that follow one another, prepared as one call. The dispatcher does not know it.
+
+    Args:
+        schema: Its parameters, as for an `Operator`.
+        apart: Calls the operators one by one, as tracers, modes and the torch backend need.
+        plan: Gets a `Call` and layouts, allocates, adds the launches, and returns the result.
+        on_cpu: The same for a quicker way with CPU tensors on the torch backend. It may give None.
+        per_call: As for an `Operator`.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        apart: Function,
+        plan: Function,
+        on_cpu: Function,
+        per_call: Collection[str] = (),
+    ) -> None:
+        self.name, self.parameters = schema.partition("(")[0], parameters_of(schema, per_call)
+        self._apart, self._plan, self._on_cpu = apart, plan, on_cpu
+
+    def dispatch(self, *args: Any) -> Any:
+        return self._apart(*args)
+
+    def build(self, call: Call, on_kernels: bool, args: list[Any]) -> Any:
+        if on_kernels:
+            return self._plan(call, *args)
+        quicker = on_host(call.device) and self._on_cpu(call, *args)
+        return quicker or call.torch(self._apart, *args)
+
+
+def alias(schema: str) -> Callable[[Function], None]:
+    """Defines an operator that only calls others, and so has their gradients and fakes."""
+    return lambda call: _library.impl(_library.define(schema), call, "CompositeImplicitAutograd")
+
+
 def operator_named(name: str) -> Operator:
     return OPERATORS[name]
 
@@ -214,3 +247,9 @@ def _with_strides(values: Any, strides: Any) -> Any:
 def batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     """For vmap rules: a view with the batch in dim 0, broadcast if the tensor has none."""
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+
+def refuse_batched(name: str, dims: Any) -> None:
+    """For vmap rules: raise if one of `dims`, a nest of batch dims, is not None."""
+    if any(dim is not None for dim in internals.pytree.tree_leaves(dims)):
+        raise RuntimeError(f"vmap cannot map over {name}")

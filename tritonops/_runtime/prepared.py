@@ -6,16 +6,17 @@ A call finds its code in one of three places, each slower than the one before:
 2. In its *family*: the calls that differ from it only in sizes and strides. Once a size has
    changed, the family is planned with `Symbol`s, so a further change only redoes the arithmetic.
 3. Nowhere, and then it is checked and planned. If such calls seldom come again, as with long lists
-   of ragged tensors, the plan is carried out as it is, and no code is written for it.
+   of unlike tensors, the plan is carried out as it is, and no code is written for it.
 
 An operator may also have a short cut, which comes before 2 and serves new sizes with no plan.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from math import gcd
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -53,17 +54,27 @@ Function = Callable[..., Any]
 Recent = dict[int, tuple[Function, ...]]
 
 
-class Operation(Protocol):
-    """What prepared calls need of an operator."""
+class Operation(ABC):
+    """What can be prepared. `library.py` has the two kinds, and says what the methods do."""
 
     name: str
     parameters: tuple[Parameter, ...]
 
+    @abstractmethod
     def dispatch(self, *args: Any) -> Any: ...
-    def autograd_anew(self, *args: Any) -> Any: ...
-    def without_plan(self, run: Function | None, args: Sequence[Any]) -> Any: ...
+
+    @abstractmethod
     def build(self, call: Call, on_kernels: bool, args: list[Any]) -> Any: ...
-    def differentiator(self, call: Call, on_kernels: bool, run: Function) -> Function | None: ...
+
+    def without_plan(self, run: Function | None, args: Sequence[Any]) -> Any:
+        return MISS
+
+    def differentiator(self, call: Call, on_kernels: bool, run: Function) -> Function | None:
+        return None
+
+    def prepared(self) -> "PreparedCalls":
+        """A new, empty set of prepared calls, for an object to hold."""
+        return PreparedCalls(self)
 
 
 class _Described(NamedTuple):
@@ -113,7 +124,7 @@ class PreparedCalls:
     run      is for the dispatcher's last step: it asks nobody else, and records no gradient.
     """
 
-    def __init__(self, operation: Operation) -> None:
+    def __init__(self, operation: Operation, autograd_anew: Function | None = None) -> None:
         self._operation = operation
         self._roles = [(p.role, p.listed, p.types, p.item_types) for p in operation.parameters]
         self._plain: Recent = {}  # calls that may skip the dispatcher
@@ -122,7 +133,7 @@ class PreparedCalls:
         self._compiled: dict[str, Function] = {}
         self._plan_bytes = self._binding_bytes = self._bindings = 0
         _instances.add(self)
-        slow = operation.dispatch, self._call_anew, self._run_anew, operation.autograd_anew
+        slow = operation.dispatch, self._call_anew, self._run_anew, autograd_anew
         make = lookups(operation.name, operation.parameters)
         functions = make(self._plain, self._dispatched, *slow)
         self._hint, self.attempt, self.call, self.run, self.autograd_kernel = functions
@@ -410,6 +421,7 @@ def _as_planned(
         middle, end = start + t.dim(), start + 2 * t.dim()
         shape, strides, start = tuple(sizes[start:middle]), tuple(sizes[middle:end]), end
         layouts.append(Layout(shape, strides, t.dtype, t.device, alignment, 0, number))
+    call.wholes = layouts
     supplies: dict[str, Iterator[Any]] = {"tensor": iter(layouts), "size": iter(sizes[start:])}
     planned = []
     for i, (parameter, arg) in enumerate(zip(parameters, args)):

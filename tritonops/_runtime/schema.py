@@ -73,10 +73,10 @@ def check_tensors(parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
     for parameter, arg in zip(parameters, args):
         if parameter.role != "tensor":
             continue
-        if not parameter.listed:
-            if arg is None and not parameter.optional:
-                raise TypeError(f"{parameter.name} is None; give a tensor")
-        elif not isinstance(arg, torch.fx.Proxy):
+        if arg is None and not (parameter.optional or parameter.listed):
+            raise TypeError(f"{parameter.name} is None; give a tensor")
+        given = arg is not None or not parameter.optional
+        if parameter.listed and given and not isinstance(arg, torch.fx.Proxy):
             check_tensor_list(parameter.name, arg)
 
 

@@ -1,4 +1,4 @@
-"""What sampling a replay buffer gives. Older pickles find these two in `_replay.py`."""
+"""What sampling a replay buffer gives. Saved batches name this module, so it stays where it is."""
 
 from typing import Any, NamedTuple
 

@@ -17,7 +17,7 @@ from tritonops._ops.label_cache.on_cpu import checked_ids, highest_label
 from tritonops._ops.label_cache.op import data_sequence, data_sequence_with_ids
 from tritonops._ops.label_cache.reference import whole_labels
 from tritonops._ops.label_cache.state import BAD_ROW, FILLED, LABEL_LIMIT, MAX_NEGATIVES
-from tritonops._ops.rows.gather import gather_rows
+from tritonops._ops.read.gather import gather_rows
 from tritonops._ops.sampling.random import resolve_seed
 from tritonops._runtime.backend import on_host
 from tritonops._runtime.internals import disable_compiler, mark_static

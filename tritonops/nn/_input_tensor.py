@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tritonops._core.checks import whole_number
-from tritonops._core.convert import Convert, encode, needs_image_kernel, statistics_of
-from tritonops._ops.copy.batch import batch_samples
-from tritonops._ops.images.op import batch_converted
+from tritonops._core.convert import Convert, encode, statistics_of
+from tritonops._ops.images.recipe import statistics_on
+from tritonops._ops.read.join import join
 from tritonops._runtime.prepared import MISS
 from tritonops._runtime.upload import upload_all
 from tritonops._tensors.foreign import readable, reading
@@ -39,7 +39,7 @@ class InputTensor(torch.nn.Module):
         encode(convert)
         self.convert = convert
         self.register_buffer("_place", torch.empty(0), persistent=False)  # follows `.to()`
-        self._calls = batch_samples.prepared()
+        self._calls = join.prepared()
 
     def forward(self, items: Any) -> Tensor:
         """Join the items.
@@ -72,10 +72,8 @@ class InputTensor(torch.nn.Module):
             if not tensor.is_cpu:
                 tensors = upload_all(tensors, tensor.device, "an item")
                 break
-        text = encode(self.convert)
-        if needs_image_kernel(text):
-            return batch_converted(tensors, self.sample_dims, statistics_of([self.convert]), text)
-        return self._calls.call(tensors, self.sample_dims, text)
+        statistics = statistics_on(tensors[0].device, statistics_of([self.convert]), tensors)
+        return self._calls.call(tensors, self.sample_dims, encode(self.convert), statistics)
 
     def extra_repr(self) -> str:
         return f"sample_dims={self.sample_dims}, convert={self.convert}"
@@ -84,8 +82,8 @@ class InputTensor(torch.nn.Module):
         return {name: value for name, value in super().__getstate__().items() if name != "_calls"}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__(attributes | {"_calls": batch_samples.prepared()})
+        super().__setstate__(attributes | {"_calls": join.prepared()})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._calls = batch_samples.prepared()  # the old ones would leave items on the old device
+        self._calls = join.prepared()  # the old ones would leave items on the old device
         return super()._apply(fn, recurse)

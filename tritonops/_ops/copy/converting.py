@@ -40,22 +40,16 @@ def _arithmetic(convert: Convert, mean: Any, std: Any, *values_like: Any) -> lis
     ]
 
 
-def _can_rearrange(dtype: torch.dtype) -> bool:
+def can_rearrange(dtype: torch.dtype) -> bool:
     """Torch neither flips nor stacks fp8 and the wider unsigned integers."""
     return dtype == torch.uint8 or ELEMENTS[dtype].family not in ("fp8", "uint")
-
-
-def apply_convert(batch: Tensor, convert: Convert) -> Tensor:
-    """The converted `batch`, in new memory."""
-    working = _convert.working_dtype(convert, batch.dtype)
-    return normalised(rearranged(batch, convert, working), convert, convert.mean, convert.std)
 
 
 def rearranged(batch: Tensor, convert: Convert, working: torch.dtype) -> Tensor:
     """`batch` with its axes, channels and rows in their converted order. It may be a view."""
     rank = batch.dim()
     batch = batch.permute(_convert.axis_order(convert, rank))
-    batch = batch if _can_rearrange(batch.dtype) else batch.to(working)
+    batch = batch if can_rearrange(batch.dtype) else batch.to(working)
     if convert.channels is not None:
         dim = _convert.channel_axis(convert, rank)
         with torch.autocast(batch.device.type, enabled=False):
@@ -77,10 +71,7 @@ def normalised(batch: Tensor, convert: Convert, mean: Any, std: Any) -> Tensor:
 def convert_on_cpu(
     call: Call, out: Layout, batch: Layout | TorchStep, source: torch.dtype, convert: Convert
 ) -> None:
-    """`apply_convert` as prepared steps, with fewer copies. `batch` has the dtype `source`."""
-    if not _can_rearrange(source):
-        call.torch(convert_into, out, batch, convert)
-        return
+    """`rearranged` and `normalised` as prepared steps, for a `batch` of the dtype `source`."""
     rank, working = len(out.shape), _convert.working_dtype(convert, source)
     values = out if out.dtype == working else call.allocate(out._replace(dtype=working))
     if convert.layout == "HWC":
@@ -105,19 +96,13 @@ def _copy_channels(out: Tensor, batch: Tensor, dim: int, channels: Sequence[int]
         plane.copy_(batch.select(dim, channel))
 
 
-def convert_into(out: Tensor, batch: Tensor, convert: Convert) -> None:
-    out.copy_(apply_convert(batch, convert))
-
-
-def convert_gradient(grad: Tensor, source: Layout, convert: Convert, std: Any = None) -> Tensor:
+def convert_gradient(grad: Tensor, source: Layout, convert: Convert, std: Any) -> Tensor:
     """The gradient for rows of `source`, from that of their conversion, in the working dtype.
 
-    `std` is the tensor for which `convert` has a stand-in.
+    `std` is that of the recipe, as `convert` may have a stand-in.
     """
     grad = grad.to(_convert.working_dtype(convert, source.dtype))
-    std = _per_channel(
-        convert.std if std is None else std, convert, grad.dim(), grad.dtype, grad.device
-    )
+    std = _per_channel(std, convert, grad.dim(), grad.dtype, grad.device)
     grad = grad * convert.scale / std
     order = _convert.axis_order(convert, grad.dim())
     if convert.channels is not None:
@@ -129,9 +114,3 @@ def convert_gradient(grad: Tensor, source: Layout, convert: Convert, std: Any = 
     if convert.flip_rows:
         grad = grad.flip(-2)
     return grad.permute([order.index(dim) for dim in range(len(order))])
-
-
-def tangent_text(text: str) -> str:
-    """The encoded Convert that maps tangents as the encoded `text` maps values."""
-    convert = _convert.decode(text)
-    return _convert.encode(convert and _convert.linear_part(convert))

@@ -2,7 +2,7 @@
 
 A launch carries out any number of moves, each a strided block with its own addresses. spec.py has
 what the kernel knows of a move, and tiles.py chooses its family of tile. The flat and transposed
-families are here, and the others in pixels.py and ragged.py.
+families are here, and the others in pixels.py and unaligned.py.
 """
 
 import triton
@@ -17,7 +17,7 @@ from tritonops._ops.copy.access import (
     source_coordinates,
 )
 from tritonops._ops.copy.pixels import move_pixels
-from tritonops._ops.copy.ragged import move_ragged
+from tritonops._ops.copy.unaligned import move_unaligned
 from tritonops._ops.indexing import multiple, unravel
 
 
@@ -72,8 +72,8 @@ def move_tile(
         _move_flat(dst, src, rows, args, tile, SPEC)
     elif SPEC.family == "transposed":
         _move_transposed(dst, src, rows, args, tile, SPEC)
-    elif SPEC.family == "ragged":
-        move_ragged(dst, src, rows, args, tile, SPEC)
+    elif SPEC.family == "unaligned":
+        move_unaligned(dst, src, rows, args, tile, SPEC)
     else:
         move_pixels((dst,), (src,), rows, args, tile, SPEC)
 

@@ -14,9 +14,9 @@ from tritonops._core.dtypes import BITS, ELEMENTS
 from tritonops._core.layout import VECTOR_BYTES, Layout, is_contiguous
 from tritonops._core.symbols import Trace
 from tritonops._ops.copy.pieces_kernel import TILE_BITS, pieces_kernel
-from tritonops._ops.copy.ragged import VECTORS
 from tritonops._ops.copy.spec import Operand, TileSpec
 from tritonops._ops.copy.tiles import FLAT_ACCESSES, WARPS
+from tritonops._ops.copy.unaligned import VECTORS
 from tritonops._runtime.call import Call, Launch, address
 from tritonops._runtime.launch import Hardware
 from tritonops._runtime.prepared import hardware_for
@@ -25,7 +25,7 @@ from tritonops._runtime.unprepared import launch_at_once
 LENGTHS = (4, 16, 64, 256)  # a launch's pieces are padded to one of these: each is a compilation
 _NARROW_BYTES = 2**30 - 2**20  # of a whole whose offsets have 32 bits; see `divisor_of`
 # From this many bytes a row on, aligned stores pay for their shifts. By element size.
-_LEAST_RAGGED = {1: 32, 2: 128, 4: 64}
+_LEAST_UNALIGNED = {1: 32, 2: 128, 4: 64}
 # Many equal pieces with rows shorter than a sector are better off taking turns, in the copy kernel.
 _THIN_ROW_BYTES, _THIN_ROWS = 32, 4096
 
@@ -37,9 +37,9 @@ class Tiles:
     splits: bool
     itemsize: int
     aligned: TileSpec
-    ragged: TileSpec
+    unaligned: TileSpec
     narrow: TileSpec
-    least_ragged: int
+    least_unaligned: int
 
 
 @cache
@@ -51,9 +51,9 @@ def _tiles(itemsize: int, splits: bool) -> Tiles:
         splits,
         itemsize,
         TileSpec("flat", vectors, vectors, 2, 2**TILE_BITS.value // VECTOR_BYTES, 4),
-        TileSpec("ragged", words, words, 2, VECTORS, VECTOR_BYTES // shifted.size),
+        TileSpec("unaligned", words, words, 2, VECTORS, VECTOR_BYTES // shifted.size),
         TileSpec("flat", elements, elements, 2, FLAT_ACCESSES, 1),
-        _LEAST_RAGGED[size],
+        _LEAST_UNALIGNED[size],
     )
 
 

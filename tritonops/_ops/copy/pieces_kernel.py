@@ -40,8 +40,8 @@ def pieces_kernel(
         sides = (whole, piece, pitch, width)
     if (whole | piece | width | pitch) & 15 == 0:
         _move_tiles(sides, rows, width, tile, None, TILES.aligned)
-    elif width >= TILES.least_ragged:
-        _move_tiles(sides, rows, width, tile, programs, TILES.ragged)
+    elif width >= TILES.least_unaligned:
+        _move_tiles(sides, rows, width, tile, programs, TILES.unaligned)
     else:
         _move_tiles(sides, rows, width, tile, programs, TILES.narrow)
 
@@ -78,7 +78,7 @@ def _move_tiles(
     SIZE: tl.constexpr = SPEC.dst.element.size
     length = width // SIZE
     vectors = length // SPEC.width
-    if SPEC.family == "ragged":  # the most that a row can touch
+    if SPEC.family == "unaligned":  # the most that a row can touch
         vectors = (length + 2 * (SPEC.width - 1)) // SPEC.width
     zero, inner = tl.zeros_like(rows), (divisor_of(tl.maximum(vectors, 1)),)
     strides = ((dst_pitch // SIZE, zero + 1), (src_pitch // SIZE, zero + 1))

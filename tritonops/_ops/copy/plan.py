@@ -120,7 +120,7 @@ def _launch(
 
 def _loads_first(spec: TileSpec) -> bool:
     """For the tiles whose machine code gains more in loads together than it loses in threads."""
-    return spec.family == "transposed" or (spec.family, spec.rows) == ("ragged", "gather")
+    return spec.family == "transposed" or (spec.family, spec.rows) == ("unaligned", "gather")
 
 
 def _has_work(move: Move) -> bool:

@@ -8,11 +8,17 @@ from torch import Tensor
 
 from tritonops._core.arrays import numpy_view
 from tritonops._core.checks import check_alike, check_storage
-from tritonops._core.dtypes import ELEMENTS
+from tritonops._core.dtypes import ELEMENTS, indexable
 from tritonops._core.host import as_tensor
-from tritonops._core.layout import Layout
+from tritonops._core.layout import Layout, dense
+from tritonops._runtime.backend import HAS_TRITON
+from tritonops._runtime.call import Call
 from tritonops._runtime.schema import check_tensor_list
 from tritonops._runtime.upload import is_readable, upload
+
+if HAS_TRITON:
+    from tritonops._ops.copy.plan import plan_moves
+    from tritonops._ops.copy.tiles import Move, Rows
 
 
 def take_index(fields: Sequence[Tensor], index: Any) -> Tensor:
@@ -42,19 +48,6 @@ def check_index(fields: Sequence[Layout], index: Layout) -> None:
             raise IndexError(f"fields[{i}] is 0-dimensional, and so has no rows")
 
 
-def check_span(fields: Sequence[Layout], index: Layout, start: int, count: int) -> None:
-    check_index(fields, index)
-    length = index.shape[0]
-    if count < 0 or start < 0 or start > length - count:
-        raise IndexError(f"start={start} and count={count} do not fit an index of {length} entries")
-
-
-def check_range_of_span(
-    fields: Sequence[Tensor], index: Tensor, start: int, count: int, *_: Any
-) -> None:
-    check_range(fields, index[start : start + count])
-
-
 def check_range(fields: Sequence[Tensor], index: Tensor, *_: Any) -> None:
     """Refuse a CPU index that names a row that some field lacks. On a GPU the kernel asserts."""
     check_below(index, min((field.shape[0] for field in fields), default=2**63))
@@ -73,3 +66,17 @@ def check_below(index: Tensor, length: int) -> None:
 def torch_index(index: Tensor) -> Tensor:
     """The index in a dtype that `index_select` accepts."""
     return index if index.dtype in (torch.int64, torch.int32) else index.long()
+
+
+def select_rows(field: Tensor, index: Tensor) -> Tensor:
+    """`field[index]`, for any dtype."""
+    plain = indexable(field)
+    rows = plain.index_select(0, index)
+    return rows if plain is field else rows.view(field.dtype)
+
+
+def plan_check_of_empty_rows(call: Call, fields: Sequence[Layout], index: Layout) -> None:
+    """No move reads the index for rows that hold nothing, so gather a byte for each instead."""
+    if lengths := [field.shape[0] for field in fields if 0 in field.shape[1:]]:
+        out, byte = (call.allocate(dense(n, torch.uint8, index.device)) for n in (index.shape, ()))
+        plan_moves(call, [Move(out, byte.expand((min(lengths),)), Rows("gather", index))])

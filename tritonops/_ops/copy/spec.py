@@ -42,11 +42,11 @@ class TileSpec:
 
     flat        consecutive vectors x the elements of one
     transposed  a rectangle of the last two dims
-    ragged      consecutive aligned vectors of the destination x the elements of one
+    unaligned   consecutive aligned vectors of the destination x the elements of one
     pixels      groups x the pixels of one; a thread moves `groups` of them from one line
     """
 
-    family: Literal["flat", "transposed", "ragged", "pixels"]
+    family: Literal["flat", "transposed", "unaligned", "pixels"]
     dst: Operand
     src: Operand
     rank: int

@@ -11,8 +11,8 @@ from tritonops._core.layout import VECTOR_BYTES, Dim, Layout, dims_of, merged
 from tritonops._core.symbols import gcd
 from tritonops._ops.copy.access import SCAN_ROWS
 from tritonops._ops.copy.pixels import MOST_PLANES, pixel_tiles
-from tritonops._ops.copy.ragged import LEAST_ROW, ragged_tiles
 from tritonops._ops.copy.spec import DST, SRC, Constants, MergedMove, TileSpec, Tiling
+from tritonops._ops.copy.unaligned import LEAST_ROW, unaligned_tiles
 from tritonops._ops.indexing import NARROW_LIMIT, ceil_div, power_of_two
 
 WARPS = 4
@@ -76,14 +76,14 @@ def tile(
 ) -> Tiling:
     """Plan a move that is not empty, assuming at `most` these alignments of dst and src.
 
-    `coarse` tells fewer alignments apart, so that ragged inputs share few compiled kernels.
+    `coarse` tells fewer alignments apart, so that unlike inputs share few compiled kernels.
     """
     block, src = merge(move, most, coarse)
     if move.rows and move.rows.mode == "add":
         tiling = _flat(block)
     else:
         tiling = _pixels(block, src) or _transposed(block) or _along_rows(block, _keeps_bits(move))
-    if move.rows and move.rows.mode == "scan" and tiling.spec.family in ("flat", "ragged"):
+    if move.rows and move.rows.mode == "scan" and tiling.spec.family in ("flat", "unaligned"):
         tiling = _with_few_rows(tiling)
     elements = (tiling.spec.dst.element, tiling.spec.src.element)
     return tiling._replace(
@@ -150,7 +150,7 @@ def _along_rows(block: MergedMove, keeps_bits: bool) -> Tiling:
         if block.elements[DST].size == 2:
             block = _in_bytes(block)
         long = block.dims[-1].size >= LEAST_ROW[block.elements[DST].size]
-        return ragged_tiles(block) if long else flat
+        return unaligned_tiles(block) if long else flat
     if len(block.dims) > 1 and any(side.factor == 1 for side in sides) and row.size >= LEAST_LINE:
         return pixel_tiles(block.ending_with(Dim(1, (0, 0)), row), (0, 0))
     return flat

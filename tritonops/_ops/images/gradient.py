@@ -1,12 +1,13 @@
 """The derivatives of a recipe without an Augment, in plain torch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritonops._core.convert import axis_order, linear_part, working_dtype
+from tritonops._core.convert import axis_order, working_dtype
 from tritonops._core.layout import Layout
 from tritonops._ops.copy.converting import convert_gradient
 from tritonops._ops.images.recipe import Recipe, encode_recipes, fitted
@@ -31,12 +32,12 @@ def recipe_gradient(grad: Tensor, source: Layout, recipe: Recipe) -> Tensor:
     return convert_gradient(grad, source, convert, recipe.std)
 
 
-def for_tangents(recipes: Sequence[Recipe]) -> tuple[list[Tensor], str]:
-    """The statistics and the text that map tangents as `recipes` map values."""
+def for_tangents(recipes: Sequence[Recipe]) -> tuple[str, list[Tensor] | None]:
+    """The text and the statistics that map tangents as `recipes` map values."""
     _refuse_augments(recipes)
-    converts = [recipe.convert and linear_part(recipe.convert) for recipe in recipes]
+    converts = [recipe.convert and replace(recipe.convert, mean=0.0) for recipe in recipes]
     stds = [recipe.std for recipe in recipes if isinstance(recipe.std, Tensor)]
-    return stds, encode_recipes(converts, [None] * len(recipes))
+    return encode_recipes(converts, [None] * len(recipes)), stds or None
 
 
 def _refuse_augments(recipes: Sequence[Recipe]) -> None:

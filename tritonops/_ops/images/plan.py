@@ -15,8 +15,9 @@ from tritonops._ops.copy.kernel import copy_kernel
 from tritonops._ops.copy.plan import LENGTHS, MIXED_GROUP, plan_moves
 from tritonops._ops.copy.spec import DST, SRC, Constants
 from tritonops._ops.copy.tiles import WARPS, Move, Rows
+from tritonops._ops.images.job import Job, Selection
 from tritonops._ops.images.kernel import LONGEST_BAND, THREADS, ImageSpec, Statistic, image_kernel
-from tritonops._ops.images.recipe import Recipe, fitted
+from tritonops._ops.images.recipe import fitted
 from tritonops._ops.indexing import NARROW_LIMIT, Divisor, ceil_div, divisors
 from tritonops._runtime.call import Call, Launch, Pointer, address
 from tritonops._runtime.launch import leaves
@@ -25,17 +26,6 @@ LEAST_PROGRAMS = 2  # bands grow only while each multiprocessor keeps this many
 MOST_PLANES, MOST_COLUMNS = 4, 4  # for a thread, which needs an address for each pixel
 MOST_BYTE_PLANES = 9  # for 8-bit output, so that more planes share a row's address arithmetic
 _UNIT = Dim(1, (0, 0))
-
-
-class Job(NamedTuple):
-    """`dst[...] = recipe(src[rows])`. Jobs of one stream get the same random bits."""
-
-    dst: Layout
-    src: Layout
-    rows: Rows | None
-    recipe: Recipe
-    stream: int = 0
-    sharing: int = 1  # neighbouring samples that have one draw
 
 
 class Axis(NamedTuple):
@@ -86,10 +76,8 @@ class _Tiled(NamedTuple):
     wide: bool
 
 
-def plan_jobs(
-    call: Call, jobs: Sequence[Job], generator: Layout | None = None, first: int = 0
-) -> None:
-    """Add the launches that carry out `jobs`. Sample i draws for the position `first + i`."""
+def plan_jobs(call: Call, jobs: Sequence[Job]) -> None:
+    """Add the launches that carry out `jobs`: of the copy kernel alone, if that can do them all."""
     moves = [_as_move(job) for job in jobs]
     tiled = [_tile(call, job) for job, move in zip(jobs, moves) if not move and job.dst.numel]
     before = len(call.steps)
@@ -108,16 +96,18 @@ def plan_jobs(
         if isinstance(last, Launch) and _fits_beside(last, room - length * size):
             copies = last
             call.steps.pop()
-        _launch(call, part, length, rank, copies, generator, first)
+        _launch(call, part, length, rank, copies, jobs[0].rows)
 
 
 def _as_move(job: Job) -> Move | None:
     """The job for the copy kernel, if that can do it."""
-    convert = job.recipe.convert
+    convert, rows = job.recipe.convert, None
+    if job.rows.indices:
+        rows = Rows("fill" if job.rows.lenient else "gather", job.rows.indices)
     if job.recipe.is_plain:
-        return Move(job.dst, job.src, job.rows, convert)
+        return Move(job.dst, job.src, rows, convert)
     if convert and not convert.dtype.is_floating_point and not job.recipe.augment:
-        return Move(job.dst, job.src, job.rows) if convert == Convert(convert.dtype) else None
+        return Move(job.dst, job.src, rows) if convert == Convert(convert.dtype) else None
     return None
 
 
@@ -128,13 +118,7 @@ def _fits_beside(launch: Launch, room: int) -> bool:
 
 
 def _launch(
-    call: Call,
-    tiled: list[_Tiled],
-    length: int,
-    rank: int,
-    copies: Launch | None,
-    generator: Layout | None,
-    first: int,
+    call: Call, tiled: list[_Tiled], length: int, rank: int, copies: Launch | None, rows: Selection
 ) -> None:
     """`copies` is a launch of the copy kernel, whose programs come first in this one."""
     specs = sorted({each.spec for each in tiled}, key=repr)
@@ -146,16 +130,14 @@ def _launch(
         image_kernel,
         starts[-1],
         warps=WARPS,
-        wide=wide_copies or any(each.wide for each in tiled) or first >= NARROW_LIMIT,
+        wide=wide_copies or any(each.wide for each in tiled) or rows.first >= NARROW_LIMIT,
         asserts=any(spec.strict and spec.index for spec in specs)
         or (copies is not None and copies.variant.asserts),
-        loads_first=not any(
-            spec.resizes for spec in specs
-        ),  # four loads a pixel need the registers
+        loads_first=not any(spec.resizes for spec in specs),  # resizing needs the registers
         images=(*images, *images[-1:] * spare),
         starts=(*starts[:-1], *starts[-1:] * spare),
-        generator=address(generator),
-        first=first,
+        generator=address(rows.generator),
+        first=rows.first,
         copies=copies.arguments[:-1] if copies else (0,),
         SPECS=Constants(tuple(specs)),
         COPY_SPECS=copies.arguments[-1] if copies else None,
@@ -238,7 +220,7 @@ def _tile(call: Call, job: Job) -> _Tiled:
     working = _convert.working_dtype(convert, src.dtype) if convert and computes else None
     mean_spec, mean_address, mean_stride = _statistic(call, mean, False)
     std_spec, std_address, std_stride = _statistic(call, std, True)
-    index, chosen = job.rows.index if job.rows else None, augment or Augment()
+    index, chosen = job.rows.indices, augment or Augment()
     spec = ImageSpec(
         dst=ELEMENTS[dst.dtype],
         src=ELEMENTS[src.dtype],
@@ -247,7 +229,7 @@ def _tile(call: Call, job: Job) -> _Tiled:
         columns=columns,
         interleaved=interleaved,
         index=ELEMENTS[index.dtype].stored if index else "",
-        strict=job.rows is None or job.rows.strict,
+        strict=not job.rows.lenient,
         resizes=size is not None,
         augments=augment is not None,
         crops=chosen.crop is not None,
@@ -284,8 +266,8 @@ def _tile(call: Call, job: Job) -> _Tiled:
         x=axes[1],
         shift=chosen.shift,
         cutout=chosen.cutout,
-        stream=job.stream,
-        sharing=divisors([1, job.sharing]),
+        stream=job.rows.stream,
+        sharing=divisors([1, job.rows.sharing]),
     )
     # A row's own offset always has 64 bits, so a huge field alone does not count.
     extents = [dst.span // itemsize, src.narrow(0, 0, 1).span, src.shape[0]]

@@ -11,16 +11,14 @@ from tritonops._core.augment import (
     augmented,
     decode_augment,
     encode_augment,
-    warn_of_interleaved,
 )
 from tritonops._core.convert import (
-    FOR_IMAGE_KERNEL,
     Convert,
     converted,
-    decode_any,
+    decode,
     encode,
     is_per_channel,
-    needs_image_kernel,
+    statistics_of,
     value_count,
 )
 from tritonops._core.layout import Layout
@@ -34,15 +32,18 @@ STREAM_BITS = 48  # stream s starts at counter (s + 1) << 48, clear of the count
 class Recipe(NamedTuple):
     """`mean` and `std` are the Convert's, with a tensor or its layout in place of a stand-in."""
 
-    convert: Convert | None
-    augment: Augment | None
+    convert: Convert | None = None
+    augment: Augment | None = None
     mean: Any = 0.0
     std: Any = 1.0
 
     @property
     def is_plain(self) -> bool:
         """Whether the copy kernel can do it all."""
-        return not (self.augment or needs_image_kernel(encode(self.convert)))
+        if self.augment or (convert := self.convert) is None:
+            return self.augment is None
+        beyond = convert.size or convert.channel_dim is not None or statistics_of([convert])
+        return convert.dtype.is_floating_point and not beyond
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -60,12 +61,6 @@ class Recipe(NamedTuple):
             batch = augmented(self.augment, self.convert, self.per_channel, batch, name)
         return batch
 
-    def check(self, batch: Layout, name: str) -> None:
-        """Raise or warn if a loader's or a buffer's field does not suit this recipe."""
-        self.result(batch, name)
-        if self.augment:
-            warn_of_interleaved(self.convert, batch.shape[1:], name)
-
 
 def recipe_of(convert: Convert | None, augment: Augment | None) -> Recipe:
     return Recipe(convert, augment, *((convert.mean, convert.std) if convert else ()))
@@ -74,31 +69,41 @@ def recipe_of(convert: Convert | None, augment: Augment | None) -> Recipe:
 def encode_recipes(converts: Sequence[Convert | None], augments: Sequence[Augment | None]) -> str:
     """One text for all fields. Without an Augment it is that of their Converts."""
     return ";".join(
-        encode(convert) + (f"{FOR_IMAGE_KERNEL}|{encode_augment(augment)}" if augment else "")
+        encode(convert) + (f"|{encode_augment(augment)}" if augment else "")
         for convert, augment in zip(converts, augments)
     )
 
 
-def decode_recipes(text: str, statistics: Sequence[Any], count: int) -> list[Recipe]:
+def decode_recipes(text: str, statistics: Sequence[Any] | None, count: int) -> list[Recipe]:
     """The recipes of `count` fields, which take their tensors from `statistics` in turn."""
-    left = iter(statistics)
-    recipes = [_decode(part, left) for part in text.split(";")]
+    left = iter(statistics or ())
+    recipes = [_decode(part, left) for part in text.split(";")] if text else [Recipe()] * count
     if len(recipes) != count:
-        raise ValueError(f"recipes has {len(recipes)} entries for {count} fields")
+        raise ValueError(f"convert has {len(recipes)} entries for {count} fields")
     return recipes
 
 
 def _decode(text: str, statistics: Iterator[Any]) -> Recipe:
-    convert, _, augment = text.partition(f"{FOR_IMAGE_KERNEL}|")
-    recipe = recipe_of(decode_any(convert), decode_augment(augment))
-    mean, std = [next(statistics) if isinstance(x, Tensor) else x for x in recipe[2:]]
+    convert, _, augment = text.partition("|")
+    recipe = recipe_of(decode(convert), decode_augment(augment))
+    mean, std = [next(statistics, None) if isinstance(x, Tensor) else x for x in recipe[2:]]
+    if mean is None or std is None:
+        raise ValueError("statistics lacks a tensor for a Convert's mean or std")
     return recipe._replace(mean=mean, std=std)
 
 
-def statistics_on(device: torch.device, statistics: Sequence[Tensor]) -> list[Tensor]:
-    """The present values of a Convert's tensors, where the samples are. They get no gradient."""
+def statistics_on(
+    device: torch.device, statistics: Sequence[Tensor], inputs: Sequence[Tensor] = ()
+) -> list[Tensor] | None:
+    """The present values of a Convert's tensors, where the samples are. They get no gradient.
+
+    If `inputs` need one, these are copies: running statistics change before the backward pass.
+    """
+    if not statistics:
+        return None
     values = [each.detach() if each.requires_grad else each for each in statistics]
-    return [upload(each, device, "a Convert's mean or std") for each in values]
+    values = [upload(each, device, "a Convert's mean or std") for each in values]
+    return [each.clone() for each in values] if any(x.requires_grad for x in inputs) else values
 
 
 def fitted(convert: Convert, height: int, width: int) -> list[tuple[int, int]]:

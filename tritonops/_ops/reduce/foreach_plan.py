@@ -23,7 +23,7 @@ from tritonops._runtime.call import Call, address, pointer
 Item = TypeVar("Item")
 
 CHUNK_BYTES = 65536  # of the narrowest tensor in a program, which pay for finding that tensor
-TILE = WordTile(WORD_THREADS, WORD_THREADS, VECTOR_BYTES // WORD_BYTES, loads=4, ragged=True)
+TILE = WordTile(WORD_THREADS, WORD_THREADS, VECTOR_BYTES // WORD_BYTES, loads=4, unaligned=True)
 PEAKS_BLOCK = 256
 LENGTHS = (4, 16, 64, 256)  # that tuple arguments are padded to, since each is a compilation
 OTHER_PARAMETER_BYTES = 512  # kept for what does not grow with the number of tensors

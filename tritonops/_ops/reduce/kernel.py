@@ -46,7 +46,7 @@ def reduce_kernel(
     while start < end:
         best, where = _step(x, base, live, peak, reduced, start, end, best, where, SCORING, TILE)
         start += TILE.reduced.block
-    if TILE.ragged:
+    if TILE.partial:
         if split == splits - 1:  # the positions after the last whole vector
             best, where = _step(
                 x, base, live, peak, reduced, whole, reduced.size, best, where, SCORING, TILE

@@ -71,12 +71,12 @@ def scan_row(
     """Each thread's best score and its index, among `share` aligned vectors from the `first`.
 
     A thread compares whole vectors and keeps the best one, and looks for the index only at the end.
-    If `TILE.ragged`, the row is at least two vectors long, and a vector's worth of elements at each
-    of its ends is read one by one.
+    If `TILE.unaligned`, the row is at least two vectors long, and a vector's worth of elements at
+    each of its ends is read one by one.
     """
     vector: tl.constexpr = 4 * TILE.words // SCORING.input.size
     head = tl.zeros_like(lane)
-    if TILE.ragged:
+    if TILE.unaligned:
         head = (-start.to(tl.int64).to(tl.int32) & (4 * TILE.words - 1)) // SCORING.input.size
     body, last = start + head, (length - head) // vector - 1
 
@@ -100,7 +100,7 @@ def scan_row(
             best_words = load_words(body + where, TILE.words)
         where += head + _place_of(best, _split(best_words), SCORING)
 
-    if TILE.ragged:
+    if TILE.unaligned:
         for i in tl.static_range(0, 2 * vector, TILE.lanes):
             slot = (lane + i) % (2 * vector)
             index = tl.where(slot < vector, slot, length - 2 * vector + slot)

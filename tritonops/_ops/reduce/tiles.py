@@ -96,7 +96,7 @@ class WordTile:
     lanes: int  # threads that share an output
     words: int  # in a vector, which is one load
     loads: int  # that a thread makes in each step
-    ragged: bool = False  # rows only: they may start or end within a vector
+    unaligned: bool = False  # rows only: they may start or end within a vector
     group: int = 1  # columns only: rows that are compared before the best one's place is noted
     ordered: bool = False  # columns only: outputs are in the order of memory
 
@@ -130,16 +130,16 @@ def row_tile(x: Layout, kept: list[Dim], row: Dim, multiprocessors: int) -> Word
     lanes = next((n for n in (widest, *ROW_LANES) if nbytes >= n * least), 1)
     # Narrower loads cost a short row less than reading its two ends element by element.
     if aligned == VECTOR_BYTES or (aligned >= WORD_BYTES and nbytes < 64 * aligned // size):
-        words, ragged = aligned // WORD_BYTES, False
+        words, unaligned = aligned // WORD_BYTES, False
     elif nbytes >= 2 * VECTOR_BYTES:
-        words, ragged = VECTOR_BYTES // WORD_BYTES, True
+        words, unaligned = VECTOR_BYTES // WORD_BYTES, True
     else:
         return None
     loads = 4 if lanes >= 32 or (fills and lanes > 1) else 2
     if lanes == 1 and words * WORD_BYTES < VECTOR_BYTES:  # in steps of even length
         vectors = int(nbytes // (words * WORD_BYTES))
         loads = ceil_div(vectors, ceil_div(vectors, SHORT_ROW_LOADS))
-    return WordTile(max(WORD_THREADS, lanes), lanes, words, loads, ragged)
+    return WordTile(max(WORD_THREADS, lanes), lanes, words, loads, unaligned)
 
 
 def column_tile(x: Layout, kept: list[Dim], column: Dim, indexed: bool) -> WordTile | None:
@@ -184,7 +184,7 @@ class Tile:
 
     kept: Axis
     reduced: Axis
-    ragged: bool  # the reduced size is no multiple of the vector
+    partial: bool  # the reduced size is no multiple of the vector
     resumes: bool  # this is a second launch, and `beside` holds the indices of its input
     warps: int
 
@@ -231,7 +231,7 @@ def general_tile(
     return Tile(
         axis(kept, outputs, not along_rows),
         axis(reduced, positions, along_rows),
-        ragged=along_rows and length % vector > 0,
+        partial=along_rows and length % vector > 0,
         resumes=second and indexed,
         warps=warps,
     )

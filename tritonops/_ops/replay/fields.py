@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 
-from tritonops._core.convert import Convert, converted, decode
 from tritonops._core.layout import Layout, dense
 
 OBS, NEXT_OBS, REST = 0, 1, 2  # a value's role, and its line in an index of rows
@@ -94,32 +93,20 @@ class Source(NamedTuple):
     store: int  # for `obs` and `next_obs`, modulo `observations` it is the number of the field
     role: int
     rows: Layout  # a view of the store with a whole value in each row
-    convert: Convert | None
     frames: int  # rows of the store in a value
 
     def raw(self, count: int) -> Layout:
         return dense((count, *self.rows.shape[1:]), self.rows.dtype, self.rows.device)
 
-    def result(self, count: int) -> Layout:
-        return converted(self.convert, self.raw(count), "obs") if self.convert else self.raw(count)
-
 
 def sources(
-    stores: Sequence[Layout],
-    frames: int,
-    observations: int,
-    convert: str,
-    next_obs: bool,
-    stacks: str,
+    stores: Sequence[Layout], frames: int, observations: int, next_obs: bool, stacks: str
 ) -> list[Source]:
-    """`convert` holds an encoded `Convert` for each field of `obs`, with ";" between them."""
-    converts = [decode(part) for part in convert.split(";")]
     shared = decode_stacks(stacks, frames, observations)
 
     def source(store: int, role: int) -> Source:
         stack = shared[store] if store < len(shared) else Stack(1)
-        converting = None if role == REST else converts[store % observations]
-        return Source(store, role, stack.rows(stores[store]), converting, stack.frames)
+        return Source(store, role, stack.rows(stores[store]), stack.frames)
 
     places = homes(len(stores), frames, observations)
     return [source(*home) for home in places if next_obs or home.role != NEXT_OBS]

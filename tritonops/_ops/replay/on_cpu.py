@@ -17,9 +17,8 @@ from torch import Tensor
 from tritonops._core.arrays import dense_view, numpy_view
 from tritonops._core.atomic import commit
 from tritonops._core.layout import Layout
-from tritonops._ops.replay import reference
+from tritonops._ops.replay.draw.runs_on_cpu import descend_to_old
 from tritonops._ops.replay.fields import NEXT_OBS, OBS, Source, decode_stacks, homes, infinity_bits
-from tritonops._ops.replay.runs_on_cpu import descend_to_old
 from tritonops._ops.replay.state import (
     ADDED,
     CURSORS,
@@ -380,12 +379,8 @@ class HostBuffer:
         generator[1] = signed(clock + TICK)
         return rows, missing
 
-    def read(
-        self, outs: Tensors, sources: Sequence[Source], rows: Arrays, missing: Array
-    ) -> list[Tensor]:
-        """Fill `outs` with rows as they are stored, and return them as they are sampled."""
-        missing = None if missing is None else torch.from_numpy(missing)
-        results = []
+    def read(self, outs: Tensors, sources: Sequence[Source], rows: Arrays) -> None:
+        """Fill `outs` with rows as they are stored."""
         for out, source in zip(outs, sources):
             store, index = self._stores[source.store], rows[source.role]
             if source.frames > 1:  # frame by frame: `take` would copy an overlapping view
@@ -393,9 +388,6 @@ class HostBuffer:
             store.take(
                 index, 0, dense_view(out, index.shape + store.shape[1:], store.dtype), "clip"
             )
-            plain = missing is None and source.convert is None
-            results.append(out if plain else reference.finish(out, source, missing))
-        return results
 
 
 class KeptViews:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tritonops._ops.casts import to_number
 from tritonops._ops.replay import state as _state
-from tritonops._ops.replay.add_kernel import ADDED, FAULTS, OLDEST
+from tritonops._ops.replay.add.kernel import ADDED, FAULTS, OLDEST
 from tritonops._ops.sampling.sum_tree_kernel import refresh, settle, vote
 
 BAD_PRIORITY = tl.constexpr(_state.BAD_PRIORITY)

@@ -13,9 +13,7 @@ from torch import Tensor
 
 from tritonops._core.atomic import commit
 from tritonops._core.dtypes import BITS, indexable
-from tritonops._core.layout import layout_of
-from tritonops._ops.copy.converting import apply_convert
-from tritonops._ops.replay.fields import NEXT_OBS, OBS, REST, Source, decode_stacks, sources
+from tritonops._ops.replay.fields import NEXT_OBS, OBS, decode_stacks
 from tritonops._ops.replay.state import (
     ADDED,
     BAD_PRIORITY,
@@ -292,25 +290,3 @@ def draw(ledger: Ledger[Tensor], state: Tensor, request: Request) -> Draws[Tenso
     faults = state[FAULTS] | (held == 0) * (NO_RUN if across else EMPTY_SAMPLE)
     state.copy_(torch.stack([state[0], state[1] + TICK, faults]))
     return drawn
-
-
-def clear(rows: Tensor, missing: Tensor) -> None:
-    indexable(rows).masked_fill_(missing.view(-1, *[1] * (rows.dim() - 1)), 0)
-
-
-def finish(rows: Tensor, source: Source, missing: Tensor | None) -> Tensor:
-    """Rows as they were stored, converted, and with zeros where there is no step."""
-    rows = apply_convert(rows, source.convert) if source.convert else rows
-    if missing is not None:
-        clear(rows, missing)
-    return rows
-
-
-def read(stores: Tensors, rows: Tensor, frames: int, *how: Any) -> list[Tensor]:
-    outs = []
-    for source in sources(list(map(layout_of, stores)), frames, *how):
-        index = rows[source.role].clamp(min=0)
-        index = index[:, None] + torch.arange(source.frames, device=index.device)
-        raw = take(stores[source.store], index).reshape(source.raw(rows.shape[1]).shape)
-        outs.append(finish(raw, source, rows[REST] < 0))
-    return outs

@@ -5,28 +5,28 @@ eager call is `SAMPLE`, which prepares both as one.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritonops._core.arrays import numpy_view
-from tritonops._core.layout import Layout, dense
-from tritonops._ops.copy.converting import kernels_can_convert
+from tritonops._core.layout import Layout, dense, layout_of
+from tritonops._ops.images.job import Selection
+from tritonops._ops.images.recipe import Recipe, decode_recipes
+from tritonops._ops.images.reference import apply_recipe
+from tritonops._ops.read.field import Dense
+from tritonops._ops.read.plan import Read, plan_reads, reading_operator, results
 from tritonops._ops.replay import reference
-from tritonops._ops.replay.fields import Source, sources
+from tritonops._ops.replay.fields import REST, sources
 from tritonops._ops.replay.on_cpu import KeptViews
 from tritonops._ops.replay.state import Draws, Ledger, Request
-from tritonops._ops.rows.gather import plan_gather
 from tritonops._runtime.backend import HAS_TRITON, on_host
 from tritonops._runtime.call import Call, TorchStep
-from tritonops._runtime.library import Operator
-from tritonops._runtime.prepared import MISS
-from tritonops._runtime.schema import parameters_of
+from tritonops._runtime.library import Composite, Operator
 
 if HAS_TRITON:
-    from tritonops._ops.copy.tiles import Rows
-    from tritonops._ops.replay.plan import plan_draw
+    from tritonops._ops.replay.draw.plan import plan_draw
 
 Layouts = Sequence[Layout]
 Tensors = list[Tensor]
@@ -79,89 +79,119 @@ draw_steps = Operator(
 ).call
 
 
-def _plan_read(call: Call, outs: Layouts, rows: Layout, fields: Sequence[Source]) -> None:
-    indices = [Rows("fill", rows.select(0, field.role)) for field in fields]
-    plan_gather(call, outs, [f.rows for f in fields], indices, [f.convert for f in fields])
-    for out, field in zip(outs, fields):
-        if not kernels_can_convert(field.rows.dtype, field.convert):  # it converted the zeros too
-            call.torch(_clear_missing, out, rows)
+def _reads(
+    stores: Any,
+    rows: Any,
+    frames: int,
+    observations: int,
+    text: str,
+    next_obs: bool,
+    stacks: str,
+    statistics: Any,
+    generator: Any,
+    length: int,
+) -> list[Read]:
+    """`text` has a recipe for each field of `obs`, which serves `next_obs` too."""
+    recipes, reads = decode_recipes(text, statistics, observations), []
+    layouts = [layout_of(store) if isinstance(store, Tensor) else store for store in stores]
+    for store, role, view, _ in sources(layouts, frames, observations, next_obs, stacks):
+        source = view if isinstance(rows, Layout) else stores[store].as_strided(*view[:2])
+        chosen = Selection(rows.select(0, role), generator, 0, role, length, lenient=True)
+        recipe = Recipe() if role == REST else recipes[store % observations]
+        reads.append(Read(Dense([source]), chosen, recipe, "obs"))
+    return reads
 
 
-def _clear_missing(out: Tensor, rows: Tensor) -> None:
-    reference.clear(out, rows[0] < 0)
-
-
-_read = Operator(
+_read = reading_operator(
     "_replay_read(Tensor[] stores, Tensor rows, int frames, int observations, str convert, "
-    'bool next_obs=True, str stacks="") -> Tensor[]',
-    result=lambda stores, rows, *how: [x.result(rows.shape[1]) for x in sources(stores, *how)],
-    reference=reference.read,
-    plan=lambda call, outs, stores, rows, *how: _plan_read(call, outs, rows, sources(stores, *how)),
+    'bool next_obs=True, str stacks="", Tensor[]? statistics=None, Tensor? generator=None, '
+    "SymInt length=1) -> Tensor[]",
+    _reads,
 ).call
 
 
-class _Sample:
-    """Drawing and reading. Gives a list of the fields, and a list of `Draws` from `key` on.
+class _Sampling(NamedTuple):
+    """The arguments of `SAMPLE`, as tensors or layouts."""
 
-    The fields have one row for each step of a window. Only windows have `valid`.
-    """
+    ledger: Any
+    state: Any
+    stores: Any
+    statistics: Any
+    observations: int
+    text: str
+    next_obs: bool
+    stacks: str
+    request: Request
 
-    name = "_replay_sample_"
-    parameters = parameters_of(
-        f"(Tensor[] ring, Tensor(a!) state, Tensor[] stores, int observations, str convert, "
-        f"bool next_obs, str stacks, {_REQUEST}) -> ()",
-        per_call=["beta"],
+    @staticmethod
+    def of(args: Sequence[Any]) -> "_Sampling":
+        return _Sampling._make((*args[:8], Request(*args[8:])))
+
+    def reading(self, rows: Any) -> tuple[Any, ...]:
+        """The arguments of `_read`. An Augment reads the clock that the draw has just advanced."""
+        request = self.request
+        fields = request.frames, self.observations, self.text, self.next_obs, self.stacks
+        length = request.reach if request.windows else 1
+        return self.stores, rows, *fields, self.statistics, self.state, length
+
+    def given(self, drawn: Sequence[Any]) -> list[Any]:
+        """Of the `Draws`, those from `key` on. Only windows have `valid`."""
+        return list(drawn[1:] if self.request.windows else drawn[1:-1])
+
+
+def _sample(*args: Any) -> tuple[Tensors, Tensors]:
+    asked = _Sampling.of(args)
+    drawn = draw_steps(asked.ledger, asked.state, *asked.request)
+    return _read(*asked.reading(drawn[0])), asked.given(drawn)
+
+
+def _plan_sample(call: Call, *args: Any) -> tuple[Layouts, Layouts]:
+    asked = _Sampling.of(args)
+    draws = _draws(call.device, asked.request)
+    rows, *drawn = map(call.allocate, [draws.rows, *asked.given(draws)])
+    reads = _reads(*asked.reading(rows))
+    outs = list(map(call.allocate, results(reads)))
+    if on_host(call.device):
+        call.torch(reference.check_enough, asked.ledger, asked.request)
+    plan_draw(call, Draws(rows, *drawn), Ledger(*asked.ledger), asked.state, asked.request)
+    plan_reads(call, outs, reads)
+    return outs, drawn
+
+
+def _sample_on_cpu(call: Call, *args: Any) -> TorchStep | None:
+    """In NumPy, on views that are kept from call to call."""
+    ledger, state, stores, _, observations, _, next_obs, stacks, request = asked = _Sampling.of(
+        args
     )
+    draws = _draws(call.device, request)
+    recipes = [read.recipe for read in _reads(*asked.reading(draws.rows))]
+    if not all(recipe.is_plain for recipe in recipes):
+        return None
+    converted = [(i, recipe) for i, recipe in enumerate(recipes) if recipe.convert]
+    fields = sources(stores, request.frames, observations, next_obs, stacks)
+    views = KeptViews(ledger, stores, request.frames, observations, stacks)
 
-    def dispatch(self, *args: Any) -> tuple[Tensors, Tensors]:
-        ledger, state, stores, observations, convert, next_obs, stacks, *rest = args
-        request = Request(*rest)
-        rows, *drawn = draw_steps(ledger, state, *rest)
-        fields = _read(stores, rows, request.frames, observations, convert, next_obs, stacks)
-        return fields, drawn if request.windows else drawn[:-1]
-
-    autograd_anew = dispatch  # never called: the dispatcher does not know this operation
-
-    def build(self, call: Call, on_kernels: bool, args: list[Any]) -> Any:
-        ledger, state, stores, observations, convert, next_obs, stacks, *rest = args
-        if not on_kernels and not on_host(call.device):
-            return call.torch(self.dispatch, *args)
-        request = Request(*rest)
-        fields = sources(stores, request.frames, observations, convert, next_obs, stacks)
-        rows, *drawn = _draws(call.device, request)
-        drawn = list(map(call.allocate, drawn if request.windows else drawn[:-1]))
-        if not on_kernels:
-            raw = [call.allocate(field.raw(rows.shape[1])) for field in fields]
-            views = KeptViews(ledger, stores, request.frames, observations, stacks)
-            return _sample_on_cpu(call, views, fields, raw, drawn, ledger, state, stores, request)
-        if on_host(call.device):
-            call.torch(reference.check_enough, ledger, request)
-        rows = call.allocate(rows)
-        outs = [call.allocate(field.result(rows.shape[1])) for field in fields]
-        plan_draw(call, Draws(rows, *drawn), Ledger(*ledger), state, request)
-        _plan_read(call, outs, rows, fields)
+    def sample(outs: Tensors, drawn: Tensors, ledger: Any, stores: Any, *how: Any) -> Any:
+        buffer = views.of(ledger, stores)
+        rows, missing = buffer.draw(drawn, *how)
+        buffer.read(outs, fields, rows)
+        for i, recipe in converted:
+            outs[i] = apply_recipe(outs[i], recipe)
+        for out in outs if missing is not None else ():
+            numpy_view(out)[missing] = 0
         return outs, drawn
 
-    def without_plan(self, *_: Any) -> Any:
-        return MISS
-
-    def differentiator(self, *_: Any) -> None:
-        return None
+    raw = [call.allocate(field.raw(draws.rows.shape[1])) for field in fields]
+    drawn = list(map(call.allocate, asked.given(draws)))
+    return call.torch(sample, raw, drawn, ledger, stores, state, request)
 
 
-def _sample_on_cpu(call: Call, views: KeptViews, fields: Sequence[Source], *args: Any) -> TorchStep:
-    def sample(
-        raw: Tensors,
-        drawn: Tensors,
-        ledger: Tensors,
-        state: Tensor,
-        stores: Tensors,
-        request: Request,
-    ) -> tuple[Tensors, Tensors]:
-        buffer = views.of(ledger, stores)
-        return buffer.read(raw, fields, *buffer.draw(drawn, state, request)), drawn
-
-    return call.torch(sample, *args)
-
-
-SAMPLE = _Sample()
+# Gives the fields, with a row for each step of a window, and the draws.
+SAMPLE = Composite(
+    "_replay_sample_(Tensor[] ring, Tensor(a!) state, Tensor[] stores, Tensor[]? statistics, "
+    f"int observations, str convert, bool next_obs, str stacks, {_REQUEST}) -> ()",
+    _sample,
+    _plan_sample,
+    _sample_on_cpu,
+    per_call=["beta"],
+)

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from tritonops._core.layout import Layout, is_contiguous
 from tritonops._ops.copy.strided import castable, plan_clone
-from tritonops._ops.replay import extend_on_cpu, extend_reference, reference
+from tritonops._ops.replay import reference
+from tritonops._ops.replay.extend import on_cpu as extend_on_cpu
+from tritonops._ops.replay.extend import reference as extend_reference
 from tritonops._ops.replay.fields import OBS, Stack, decode_stacks, homes
 from tritonops._ops.replay.on_cpu import KeptViews, check_priorities
 from tritonops._ops.replay.state import Ledger, ledger_and_state
@@ -20,8 +22,8 @@ from tritonops._runtime.library import Operator
 if HAS_TRITON:
     from tritonops._ops.copy.plan import plan_moves
     from tritonops._ops.copy.tiles import Move, Rows
-    from tritonops._ops.replay.extend_plan import plan_extend
-    from tritonops._ops.replay.plan import SharedField, plan_append, plan_end, plan_update
+    from tritonops._ops.replay.add.plan import SharedField, plan_append, plan_end, plan_update
+    from tritonops._ops.replay.extend.plan import plan_extend
 
 Layouts = list[Layout]
 Tensors = list[Tensor]

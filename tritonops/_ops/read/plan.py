@@ -1,0 +1,133 @@
+"""Carrying out jobs on the kernels, and making an operator of a list of reads."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritonops._core.checks import check_alike
+from tritonops._core.dtypes import is_indexable
+from tritonops._core.layout import Layout, dense
+from tritonops._ops.copy.converting import can_rearrange, convert_on_cpu, kernels_can_convert
+from tritonops._ops.copy.row_index import check_below, check_range, plan_check_of_empty_rows
+from tritonops._ops.images.job import Job, Selection
+from tritonops._ops.images.recipe import Recipe
+from tritonops._ops.read.field import Dense, Field
+from tritonops._runtime.backend import HAS_TRITON
+from tritonops._runtime.call import Call, TorchStep
+from tritonops._runtime.library import Operator
+
+if HAS_TRITON:
+    from tritonops._ops.images.plan import plan_jobs
+
+
+class Read(NamedTuple):
+    """One field's part of a batch."""
+
+    field: Field
+    rows: Selection
+    recipe: Recipe
+    name: str  # for errors
+
+
+def reading_operator(schema: str, reads_of: Callable[..., list[Read]], **options: Any) -> Operator:
+    """An operator that gives the results of `reads_of(*args)`, which takes tensors or layouts."""
+    return Operator(
+        schema,
+        result=lambda *args: results(reads_of(*args)),
+        reference=lambda *args: _read(reads_of(*args), False),
+        plan=lambda call, outs, *args: plan_reads(call, outs, reads_of(*args)),
+        on_cpu=lambda call, outs, *args: (
+            _prepared_selects(call, outs, reads_of(*args))
+            or call.torch(lambda *args: _read(_in_range(reads_of(*args)), True), *args)
+        ),
+        check_values=lambda *args: _in_range(reads_of(*args)),
+        **options,
+    )
+
+
+def results(reads: Sequence[Read]) -> list[Layout]:
+    outs = []
+    for field, rows, recipe, name in reads:
+        statistics = [each for each in (recipe.mean, recipe.std) if isinstance(each, Layout)]
+        check_alike("statistics", statistics, rows.indices.device, "index")
+        if recipe.augment and rows.generator is None:
+            raise ValueError("generator is None; an Augment needs one")
+        outs += field.results(rows.indices.shape[0], recipe, name)
+    return outs
+
+
+def plan_reads(call: Call, outs: Sequence[Layout], reads: Sequence[Read]) -> None:
+    left, jobs = iter(outs), []
+    for field, rows, recipe, _ in reads:
+        jobs += field.jobs(call, list(islice(left, field.outputs)), rows, recipe)
+    run_jobs(call, jobs)
+
+
+def run_jobs(call: Call, jobs: Sequence[Job]) -> None:
+    """Add their launches. Where a Convert is torch's, the kernel only gathers."""
+    on_kernels, by_torch = [], []
+    for job in jobs:
+        dst, src, rows, recipe = job
+        if rows.indices and not rows.lenient:
+            plan_check_of_empty_rows(call, [src], rows.indices)
+        if not kernels_can_convert(src.dtype, recipe.convert):
+            raw = call.allocate(dense((dst.shape[0], *src.shape[1:]), src.dtype, src.device))
+            by_torch.append(job._replace(src=raw))
+            job = Job(raw, src, rows)
+        on_kernels.append(job)
+    plan_jobs(call, on_kernels)
+    for dst, raw, rows, recipe in by_torch:
+        rows = rows._replace(indices=rows.indices and call.view(rows.indices))
+        call.torch(Tensor.copy_, call.view(dst), call.torch(Selection.finish, rows, raw, recipe))
+
+
+def _read(reads: Sequence[Read], on_host: bool) -> list[Tensor]:
+    return [x for r in reads for x in r.field.read(r.rows._replace(on_host=on_host), r.recipe)]
+
+
+def _in_range(reads: list[Read]) -> list[Read]:
+    """Strict reads share their index."""
+    if reads and not reads[0].rows.lenient:
+        check_range([read.field.tensors[0] for read in reads], reads[0].rows.indices)
+    return reads
+
+
+def _prepared_selects(
+    call: Call, outs: Sequence[Layout], reads: Sequence[Read]
+) -> list[Layout | TorchStep] | None:
+    """For CPU tensors: bare `index_select`s, which also check the index, if they suffice."""
+    if not (reads and all(map(_is_one_select, reads))):
+        return None
+    index, sources = call.view(reads[0].rows.indices), [read.field.tensors[0] for read in reads]
+    shortest, batches = min(source.shape[0] for source in sources), list[Layout | TorchStep]()
+    for out, source, read in zip(outs, sources, reads):
+        rows = call.torch(_select, source, index, shortest)
+        if read.recipe.convert:
+            convert_on_cpu(call, out, rows, source.dtype, read.recipe.convert)
+        batches.append(out if read.recipe.convert else rows)
+    return batches
+
+
+def _is_one_select(read: Read) -> bool:
+    field, rows, recipe, _ = read
+    source = field.tensors[0]
+    return (
+        type(field) is Dense
+        and not rows.lenient
+        and rows.indices.dtype in (torch.int64, torch.int32)
+        and is_indexable(source.dtype)
+        and 0 not in source.shape
+        and recipe.is_plain
+        and (recipe.convert is None or can_rearrange(source.dtype))
+    )
+
+
+def _select(source: Tensor, index: Tensor, shortest: int) -> Tensor:
+    try:  # torch checks the range on its way, but does not say where it failed
+        return source.index_select(0, index)
+    except (IndexError, RuntimeError):
+        check_below(index, shortest)
+        raise

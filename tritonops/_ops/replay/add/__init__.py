@@ -1,0 +1,1 @@
+"""Adding one step, ending episodes and setting priorities, on the kernels."""

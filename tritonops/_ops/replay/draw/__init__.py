@@ -1,0 +1,1 @@
+"""Drawing steps and runs of steps."""

@@ -1,0 +1,1 @@
+"""Adding many steps at once."""

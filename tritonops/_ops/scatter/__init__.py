@@ -1,0 +1,1 @@
+"""Writing rows through an index."""

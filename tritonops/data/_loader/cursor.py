@@ -1,0 +1,68 @@
+"""Where a loader stands among its epochs."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tritonops.data._loader.batching import Batching
+
+
+class Start(NamedTuple):
+    """Where a loader's next iteration begins."""
+
+    epoch: int = 0
+    batch: int = 0
+    following: int = 1  # the epoch of the iteration after it
+    restored: bool = False  # all this comes from a state, and no iteration has begun since
+    named: bool = False  # the restored epoch was asked for, be it finished or not
+    awaited: bool = False  # an iterator was made for the restored position
+
+    def after(self) -> "Start":
+        return Start(self.following, 0, self.following + 1)
+
+    def upcoming(self, batches: int) -> "Start":
+        """Past a restored epoch that has no batch left."""
+        finished = self.restored and not self.named and self.batch >= batches
+        return self.after() if finished else self
+
+
+class Listed(NamedTuple):
+    """The rows that a sampler which is not ours gave for an epoch."""
+
+    epoch: int
+    rows: Tensor  # on the host
+
+
+class Origin(NamedTuple):
+    """What an epoch's order came from."""
+
+    seed: int
+    listed: Listed | None
+    batching: Batching  # that its batches are counted in
+
+
+@dataclass(slots=True)
+class Mark:
+    """The place after `done` batches of `epoch`. Only the iterator that made it moves it on."""
+
+    epoch: int = 0
+    done: int = 0
+    origin: Origin | None = None  # once an iteration has begun
+
+
+class Cursor(NamedTuple):
+    """A loader's whole position. It is replaced in one assignment, which no interrupt can part."""
+
+    start: Start
+    mark: Mark  # after the batch last yielded, or where the loader was put since
+    listed: Listed | None = None  # the latest
+
+    @staticmethod
+    def at(start: Start, listed: Listed | None = None) -> "Cursor":
+        return Cursor(start, Mark(start.epoch, start.batch), listed)
+
+    def recounted(self, batch: int, done: int) -> "Cursor":
+        """The same position in batches of another size."""
+        start, mark = self.start._replace(batch=batch), replace(self.mark, done=done)
+        return Cursor(start, mark, self.listed)

@@ -1,0 +1,111 @@
+"""One pass of a loader over an epoch."""
+
+from typing import Any, Self
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.cuda import is_current_stream_capturing
+
+from tritonops._ops.images.recipe import statistics_on
+from tritonops._ops.sampling.random import stream_key
+from tritonops._runtime.upload import upload
+from tritonops.data._loader.cursor import Cursor, Mark, Origin
+from tritonops.data._loader.epochs import Epochs
+
+_CAPTURED = (
+    "a loader's iterator counts its batches on the host, so a CUDA graph would repeat one for "
+    "ever; use loader.stream(), whose position is on the device"
+)
+
+
+class EpochIterator:
+    """The batches of one epoch.
+
+    Its epoch is settled when the first batch is asked for, because trainers make iterators that
+    they drop unread, and name the epoch after they made one. It is no generator, since one of
+    those ends for good at the first exception, and so would cut its epoch short without a word.
+    """
+
+    _on_gpu = False
+    _mark = Mark()  # the iterator gets its own when it begins
+
+    def __init__(self, loader: Epochs) -> None:
+        self._loader, self._on_gpu = loader, loader.device.type == "cuda"
+        self._full = 0  # batches below this number are full, and lie in `_rows`
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if is_dynamo_compiling():  # a graph would hold the position as a constant
+            return torch.compiler.disable(self.__next__)()
+        if self._on_gpu and is_current_stream_capturing():
+            raise RuntimeError(_CAPTURED)
+        loader, mark = self._loader, self._mark
+        if mark.done >= self._full or loader._cursor.mark is not mark:
+            return self._next_at_an_edge()
+        batch = self._read(mark.done * self._size - self._start, self._size)
+        mark.done += 1
+        return batch
+
+    def _next_at_an_edge(self) -> Any:
+        """The first batch of the epoch or of a chunk, or one of the last, which may be short."""
+        loader = self._loader
+        before = loader._cursor, self._mark
+        try:
+            number = self._mark.done if self._mark.origin else self.begin()
+            if number >= self.batching.batches:
+                raise StopIteration
+            return self.take(number)
+        except StopIteration:
+            raise
+        except BaseException:  # the rows that a sampler has given are kept
+            cursor = before[0]._replace(listed=loader._cursor.listed)
+            loader._cursor, self._mark, self._full = cursor, before[1], 0
+            raise
+
+    def begin(self) -> int:
+        """Claim the loader's next epoch. Gives the number of the first batch that is due."""
+        loader, start = self._loader, self._loader._upcoming()
+        self.order = order = loader._order(start.epoch)
+        self.batching, self._table = order.batching, order.table
+        self._size, listed = order.batching.batch_size, loader._cursor.listed
+        # The clock's sign keeps this key apart from those of the epochs' orders.
+        self._key = stream_key(stream_key(loader.seed, -2 - start.epoch), loader.rank)
+        self._chunk: range | None = None  # the batches that `_generator` draws for
+        mark = Mark(start.epoch, start.batch, Origin(loader.seed, listed, order.batching))
+        loader._cursor, self._mark = Cursor(start.after(), mark, listed), mark
+        return start.batch
+
+    def take(self, number: int) -> Any:
+        """Any batch of this epoch, which becomes the one last yielded."""
+        if self._on_gpu and is_current_stream_capturing():
+            raise RuntimeError(_CAPTURED)
+        loader, table, (start, count) = self._loader, self._table, self.batching.span(number)
+        batches, self._start, self._rows = self.order.chunk(number)
+        if batches != self._chunk:
+            self._generator = None
+            if any(table.augments):
+                words = torch.tensor([self._key, self._start], device="cpu")
+                self._generator = upload(words, table.device, "the seed")
+            self._chunk = batches
+        self._full = min(batches.stop, self.batching.full_batches)
+        batch = self._read(start - self._start, count)
+        mark = Mark(self._mark.epoch, number + 1, self._mark.origin)
+        loader._cursor, self._mark = loader._cursor._replace(mark=mark), mark
+        return batch
+
+    def _read(self, start: int, count: int) -> Any:
+        table, transform = self._table, self._loader.transform
+        means = table.statistics and statistics_on(table.device, table.statistics)
+        outs = table.gather(
+            table.tensors, self._rows, start, count, table.text, means, self._generator, table.kinds
+        )
+        return transformed(transform, table.build(outs)) if transform else table.build(outs)
+
+
+def transformed(transform: Any, batch: Any) -> Any:
+    try:
+        return transform(batch)
+    except StopIteration as error:  # the caller would take it for the end of the epoch
+        raise RuntimeError("transform raised StopIteration") from error

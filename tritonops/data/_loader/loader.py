@@ -1,0 +1,249 @@
+"""`DeviceDataLoader`: batches from a data set that lives on the device."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+
+from tritonops._core.checks import whole_number
+from tritonops._ops.sampling.random import resolve_seed
+from tritonops.data._loader.cursor import Start
+from tritonops.data._loader.dataset import read_dataset
+from tritonops.data._loader.epochs import Epochs, assignable
+from tritonops.data._loader.indices import check_sampler, epoch_of
+from tritonops.data._loader.iterator import EpochIterator
+from tritonops.data._loader.ranks import in_group, place_in_world
+from tritonops.data._loader.samplers import DeviceSampler
+from tritonops.data._loader.state import from_pickle, read_state, to_pickle, write_state
+from tritonops.data._loader.table import Table, make_table
+from tritonops.data._loader.trainers import (
+    BatchItems,
+    BatchSampler,
+    RowSampler,
+    SequentialRowSampler,
+)
+from tritonops.data._released import loader_pickle
+
+
+class DeviceDataLoader(Epochs):
+    """Yields batches of `data`, each gathered and converted in one launch.
+
+    Batches have the structure of `data`, and are the caller's to keep or change. The order depends
+    on `seed` and the epoch alone, and each iteration starts the next epoch. Several ranks yield
+    equally many batches, and without a sampler each row comes exactly once.
+
+    Args:
+        data: A tensor or array with a row for each sample, tuples, lists and dicts of them, or a
+            `TensorDataset`, or a `Subset` of one.
+        batch_size: The most rows in one rank's batch.
+        shuffle: Whether each epoch has a new random order.
+        drop_last: Whether to leave out the rows that do not fill a batch.
+        device: Where the data moves, once. Data that is already there is not copied.
+        convert: `Convert`s in the structure of `data`. Fields may be left out.
+        transform: Called on each batch; its result is yielded.
+        seed: Fixes the orders and draws. None draws one from torch's default generator, on rank 0.
+        rank: This process among the ranks. By default that of `torch.distributed`, whose process
+            group may start after the loader is made.
+        world_size: The number of ranks, with the same default. 1 gives this process every row.
+        indices: Use only these rows. A sampler's weights, labels and rows count within them.
+        sampler: Chooses the rows in place of `shuffle`: a `UniformSampler`, `WeightedSampler` or
+            `LabelSampler`, or any iterable of row numbers, which are taken as this rank's.
+        augment: `Augment`s in the structure of `data`. Their draws follow from the seed, the epoch,
+            the rank and a sample's place, and are the same for all of its fields.
+        shard: Whether each rank moves only its own part of the rows to `device`, and keeps to that
+            part. The seed fixes the split.
+
+    Example:
+        >>> data = {"x": torch.arange(5.0), "y": np.arange(5) % 2}
+        >>> [batch["x"].tolist() for batch in tritonops.data.DeviceDataLoader(data, 2)]
+        [[0.0, 1.0], [2.0, 3.0], [4.0]]
+    """
+
+    # Trainers read these.
+    _is_accelerate_prepared = True  # the rows must not be dealt to the ranks a second time
+    remainder = 0  # no batch is padded with repeated rows
+    num_workers = 0
+    prefetch_factor = None
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        drop_last: bool = False,
+        device: torch.device | str | int | None = None,
+        convert: Any = None,
+        transform: Callable[[Any], Any] | None = None,
+        seed: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        indices: Any = None,
+        sampler: Any = None,
+        augment: Any = None,
+        shard: bool = False,
+    ) -> None:
+        self.batch_size = batch_size
+        self.shuffle, self.drop_last, self.transform = bool(shuffle), bool(drop_last), transform
+        self._sampler, self._shard = sampler, bool(shard)
+        self._table = table = make_table(data, convert, augment, indices, device is not None)
+        self.device = table.device if device is None else torch.empty(0, device=device).device
+        place = place_in_world(rank, world_size, len(table))
+        self._made_early = rank is None and world_size is None and not in_group()
+        self._place = None if self._made_early else place
+        draws = self.shuffle or isinstance(sampler, DeviceSampler) or any(table.augments)
+        self._seed_is_local = seed is None and draws
+        self.seed = resolve_seed(None if self._seed_is_local else seed or 0)
+        self._sampler_epoch = epoch_of(sampler)
+        if sampler is not None and self.shuffle:
+            raise ValueError("sampler and shuffle=True exclude each other; give one of them")
+        if self._lists_rows:
+            check_sampler(sampler, self._shard, len(table))
+        else:
+            self._batching()
+        self._agreed_seed()
+        if not shard:
+            self._table = self._own_share().table
+        elif not self._made_early:  # else the ranks are not known yet
+            self._own_share()
+
+    @classmethod
+    def from_dataset(
+        cls,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        *,
+        progress: bool = True,
+        **options: Any,
+    ) -> Self:
+        """Read each item of a map-style dataset once. Random transforms in it are thus frozen.
+
+        Args:
+            dataset: Has a length and items, all with the same fields, shapes and dtypes.
+            batch_size: As in the constructor.
+            shuffle: As in the constructor.
+            progress: Whether to show a progress bar.
+            **options: The constructor's other arguments.
+
+        Returns:
+            A loader whose batches have the structure of an item.
+
+        Example:
+            >>> items = [(np.zeros(3), label) for label in range(4)]
+            >>> loader = tritonops.data.DeviceDataLoader.from_dataset(items, 2, progress=False)
+            >>> [labels.tolist() for _, labels in loader]
+            [[0, 1], [2, 3]]
+        """
+        device = options.get("device")
+        if device is not None and (options.get("shard") or options.get("indices") is not None):
+            device = "cpu"  # only some of the rows will move
+        data = read_dataset(dataset, None if device is None else torch.device(device), progress)
+        return cls(data, batch_size, shuffle, **options)
+
+    def __iter__(self) -> Iterator[Any]:
+        if (cursor := self._cursor).start.restored:
+            self._cursor = cursor._replace(start=cursor.start._replace(awaited=True))
+        return EpochIterator(self)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the batch last yielded, or the one that was set or restored since."""
+        return self._cursor.mark.epoch
+
+    @property
+    def end_of_dataloader(self) -> bool:
+        """Whether the batch last yielded was the last of its epoch."""
+        return self._cursor.mark.done == len(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the next. Naming the epoch that was just restored keeps its position.
+
+        Args:
+            epoch: Counts from 0.
+
+        Example:
+            >>> loader = tritonops.data.DeviceDataLoader(torch.arange(9), 9, shuffle=True)
+            >>> (first,) = loader
+            >>> loader.set_epoch(0)
+            >>> next(iter(loader)).equal(first)
+            True
+        """
+        epoch, start = whole_number("epoch", epoch, 0), self._cursor.start
+        if start.restored and epoch == start.epoch:
+            self._go_to(start._replace(named=True), self._trainer)
+        else:
+            self._go_to(Start(epoch, 0, epoch + 1), None)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batch last yielded. It is the same on every rank.
+
+        With another library's sampler that cannot repeat an epoch, it also holds this rank's rows.
+
+        Returns:
+            A small dict of plain values, for `load_state_dict`.
+
+        Example:
+            >>> loader = tritonops.data.DeviceDataLoader(torch.arange(6), 2)
+            >>> _ = next(iter(loader))
+            >>> loader.state_dict()["batch"]
+            1
+        """
+        return write_state(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration go on with the batch after the saved one.
+
+        Args:
+            state: From `state_dict()` of a loader with the same fields, `batch_size`, `shuffle`,
+                `drop_last`, `world_size`, `sampler` and `shard`. Its seed replaces this loader's.
+
+        Example:
+            >>> loader, resumed = (tritonops.data.DeviceDataLoader(np.arange(4), 2) for _ in "ab")
+            >>> _ = next(iter(loader))
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> list(resumed)
+            [tensor([2, 3])]
+        """
+        self.seed, self._cursor, self._trainer = read_state(self, state)
+
+    @assignable
+    def dataset(self) -> Table:
+        """The rows of all ranks as a map-style dataset: converted, not augmented or transformed."""
+        return self._table
+
+    @assignable
+    def sampler(self) -> RowSampler:
+        """This rank's row numbers in the next epoch. It has a length and `set_epoch`."""
+        in_order = not self.shuffle and self._sampler is None
+        return SequentialRowSampler(self) if in_order else RowSampler(self)
+
+    @assignable
+    def batch_sampler(self) -> BatchSampler:
+        """The row numbers of each batch. Iterating it counts as an epoch."""
+        return BatchSampler(self)
+
+    def collate_fn(self, items: Sequence[Any]) -> Any:
+        """Join items of `dataset` into a batch as this loader would, `transform` included.
+
+        Args:
+            items: What `dataset` gave.
+
+        Returns:
+            The batch.
+
+        Example:
+            >>> loader = tritonops.data.DeviceDataLoader(torch.arange(6), transform=torch.neg)
+            >>> loader.collate_fn([loader.dataset[4], loader.dataset[1]])
+            tensor([-4, -1])
+        """
+        if isinstance(items, BatchItems):
+            return items.indices.epoch.take(items.indices.number)
+        batch = self._table.collated(items, self.device)
+        return self.transform(batch) if self.transform else batch
+
+    def __getstate__(self) -> dict[str, Any]:
+        return to_pickle(self)
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        vars(self).update(from_pickle(loader_pickle(pickled)))

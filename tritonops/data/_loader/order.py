@@ -1,0 +1,90 @@
+"""The rows that a rank gets in an epoch, in the order in which they come."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritonops._ops.sampling.random import permutation, stream_key
+from tritonops._runtime.upload import upload
+from tritonops.data._loader.batching import Batching
+from tritonops.data._loader.samplers import DeviceSampler
+from tritonops.data._loader.share import Share
+
+# A sampler draws about this many rows at once, but no fewer batches than this.
+CHUNK_ROWS, CHUNK_BATCHES = 2**16, 8
+
+# Gets a start and a count among this rank's rows, and an optional table to look each one up in.
+Stretch = Callable[[int, int, Tensor | None], Tensor]
+
+
+class Chunk(NamedTuple):
+    """Some whole batches that follow one another."""
+
+    batches: range
+    start: int  # among this rank's rows of the epoch
+    rows: Tensor  # of the table's fields: a contiguous int64 vector on their device
+
+
+class Order:
+    """One epoch of one rank. Only a chunk of it need exist at a time."""
+
+    def __init__(self, share: Share, batching: Batching, stretch: Stretch, step: int) -> None:
+        self.table, self.batching = share.table, batching
+        self._part, self._stretch, self._step = share.part, stretch, max(step, 1)
+        self._chunk: Chunk | None = None
+
+    def chunk(self, number: int) -> Chunk:
+        """The chunk that holds this batch."""
+        chunk = self._chunk
+        if chunk is None or number not in chunk.batches:
+            first = number - number % self._step
+            batches = range(first, min(first + self._step, self.batching.batches))
+            start, end = self.batching.start(first), self.batching.start(batches.stop)
+            rows = self._stretch(start, end - start, self.table.indices)
+            chunk = self._chunk = Chunk(batches, start, rows)
+        return chunk
+
+    def positions(self, start: int, count: int) -> list[int]:
+        """Whole batches of this rank's rows, as the loader's `dataset` counts them."""
+        rows = self._stretch(start, count, None)
+        return (rows if self._part is None else self._part[rows.cpu()]).tolist()
+
+
+def listed_order(share: Share, batching: Batching, rows: Tensor) -> Order:
+    def stretch(start: int, count: int, subset: Tensor | None) -> Tensor:
+        chosen = rows[start : start + count]
+        return chosen if subset is None else subset.index_select(0, chosen)
+
+    rows = upload(rows, share.table.device, "the order of rows")
+    return Order(share, batching, stretch, batching.batches)
+
+
+def plain_order(share: Share, batching: Batching, shuffle: bool, seed: int, epoch: int) -> Order:
+    """Each row once."""
+    length, device = len(share.table), share.table.device
+    first, stride = batching.rank, batching.world_size
+    if share.part is not None:  # the table is this rank's alone
+        first, stride, seed = 0, 1, stream_key(seed, batching.rank)
+    if shuffle:
+        rows = permutation(length, seed, epoch, device)[first::stride].contiguous()
+    else:
+        rows = torch.arange(first, length, stride, device=device)
+    return listed_order(share, batching, rows)
+
+
+def drawn_order(
+    share: Share, batching: Batching, sampler: DeviceSampler, seed: int, epoch: int
+) -> Order:
+    def stretch(start: int, count: int, subset: Tensor | None) -> Tensor:
+        out = torch.empty(count, dtype=torch.int64, device=share.table.device)
+        sampler._draw(out, share.sampler_tables, subset, len(share.table), key, batching, start)
+        return out
+
+    key = stream_key(seed, epoch)
+    return Order(share, batching, stretch, chunk_batches(batching))
+
+
+def chunk_batches(batching: Batching) -> int:
+    return max(CHUNK_ROWS // batching.batch_size, CHUNK_BATCHES)

@@ -1,0 +1,1 @@
+"""The replay buffer: its arguments, storage and saved state. Its operators are in `_ops/replay`."""
