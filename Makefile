@@ -7,6 +7,8 @@ READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/ready)
 PYTEST = $(PYTHON) -m pytest -n 2 --dist worksteal
 EXTRAS ?= test,lint
 WITHOUT_GPU := import torch; print('' if torch.cuda.is_available() else '-m simulator --cuda')
+# Python compiles the modules that are used and keeps them, which saves each later process seconds.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-kernels test test-wide test-integration test-oldest lint audit bench sweep gpu-check
 

@@ -25,7 +25,7 @@ LEAST_IN_FLIGHT = 24
 # These load single bytes, and each takes a whole register while it is in flight. They are held to
 # the share of LEAST_IN_FLIGHT that reading has in their traffic.
 READ_SHARES = {
-    **dict.fromkeys(("augment-cifar", "augment-hwc"), 1 / 5),
+    **dict.fromkeys(("augment-cifar", "stream-cifar", "augment-hwc"), 1 / 5),
     **dict.fromkeys(("augment-rgb-u8", "augment-rgb-u8-nhwc", "augment-shift"), 1 / 2),
     "resize-frames": 1 / 2,
     "frames-odd-bgr": 1 / 3,

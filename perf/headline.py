@@ -12,7 +12,8 @@ from perf.workloads import WORKLOADS
 
 # The work in words, its workload and its size.
 HEADLINES = [
-    ("a batch of 256 images: crop, flip, cutout and normalising", "augment-cifar", "small"),
+    ("the triplet demo's step; torch's is fed by its DataLoader", "triplet-step", "small"),
+    ("a batch of 256 images: crop, flip, cutout and normalising", "stream-cifar", "small"),
     ("a batch of 256 rows and their labels", "loader-mnist", "small"),
     ("replay sample(256) of a million steps", "replay-cartpole", "large"),
     ("distances and mining for 96 rows", "mine-batch", "small"),

@@ -67,6 +67,7 @@ RACES += [
         for name, most in (("0 to 50 rows", 50), ("0 to 500 rows", 500))
     ),
     Race("a loader's batch of two fields", "next(batches)", CLONE, 4),
+    Race("a stream's batch of two fields", "next(stream)", CLONE, 6),
     Race("an augmented batch, beside our plain one", "next(augmented)", "next(images)", 1.5),
     Race("mine_triplets", "tritonops.mine_triplets(square, action)", CLONE, 5),
     Race("mine_triplets, with grad", "tritonops.mine_triplets(square_leaf, action)", CLONE, 5),
@@ -110,6 +111,7 @@ def inputs() -> dict[str, Any]:
         "fresh": {key: fresh_lists(*key) for key in itertools.product((8, 64, 256), (50, 500))},
         "token": torch.empty(2, 4, 1, 16),
         "batches": itertools.chain.from_iterable(itertools.repeat(loader)),
+        "stream": loader.stream(),
         "images": itertools.chain.from_iterable(itertools.repeat(plain)),
         "augmented": itertools.chain.from_iterable(itertools.repeat(augmented)),
         "action": action,

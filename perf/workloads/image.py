@@ -23,12 +23,17 @@ def _statistics(device: torch.device) -> list[Tensor]:
     return [torch.tensor(values, device=device).view(3, 1, 1) for values in (MEAN, STD)]
 
 
-def _batches(data: Any, n: int, **options: Any) -> tuple[Iterator[Any], Callable[[Any], None]]:
+def _batches(
+    data: Any, n: int, streamed: bool = False, **options: Any
+) -> tuple[Iterator[Any], Callable[[Any], None]]:
     """Endless batches, and a check of the second against the plain torch twin's."""
 
     def batches() -> Iterator[Any]:
-        rows = torch.arange(256 * n) % len(data[0])
-        stream = chain.from_iterable(repeat(DeviceDataLoader(data, n, sampler=rows, **options)))
+        if streamed:
+            stream: Iterator[Any] = DeviceDataLoader(data, n, True, **options).stream()
+        else:
+            rows = torch.arange(256 * n) % len(data[0])
+            stream = chain.from_iterable(repeat(DeviceDataLoader(data, n, sampler=rows, **options)))
         next(stream)
         return stream
 
@@ -57,7 +62,9 @@ def _cut_out(x: Tensor) -> Tensor:
     return x.masked_fill_(rows[..., None] & columns[..., None, :], 0)
 
 
-def crop_flip_cutout(layout: str, side: int, n: int, device: torch.device) -> Case:
+def crop_flip_cutout(
+    layout: str, side: int, n: int, device: torch.device, streamed: bool = False
+) -> Case:
     shape = (3, side, side) if layout == "CHW" else (side, side, 3)
     images = random_data(device, torch.uint8, BATCHES * n, *shape)
     labels, (mean, std) = torch.arange(len(images), device=device), _statistics(device)
@@ -65,6 +72,7 @@ def crop_flip_cutout(layout: str, side: int, n: int, device: torch.device) -> Ca
     batches, verify = _batches(
         (images, labels),
         n,
+        streamed,
         convert=[Convert(scale=1 / 255, mean=MEAN, std=STD, layout=layout)],
         augment=[Augment(shift=SHIFT, flip=True, cutout=CUTOUT)],
     )
@@ -90,7 +98,7 @@ def crop_flip_cutout(layout: str, side: int, n: int, device: torch.device) -> Ca
         regions,
         {"torchvision": per_sample},
         verify,
-        captures=False,
+        captures=streamed,
     )
 
 
@@ -150,6 +158,8 @@ def resize(n: int, device: torch.device) -> Case:
 WORKLOADS = [
     Workload("augment-cifar", "n of (3, 32, 32) u8 to f32: crop, flip, cutout",
              Sizes(2, 224, 256, 8192), partial(crop_flip_cutout, "CHW", 32), bits=(8, 128)),
+    Workload("stream-cifar", "the same from a stream, shuffled", Sizes(2, 224, 256, 8192),
+             partial(crop_flip_cutout, "CHW", 32, streamed=True), launches=2, bits=(8, 128)),
     Workload("augment-hwc", "n of (224, 224, 3) u8 to f32: crop, flip, cutout",
              Sizes(1, 8, 8, 256), partial(crop_flip_cutout, "HWC", 224), bits=(8, 128)),
     Workload("augment-rgb-u8", "n of (3, 224, 224) u8: crop, flip, cutout",

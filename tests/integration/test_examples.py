@@ -37,10 +37,31 @@ def test_triplet_batches_are_the_same_on_both_backends(mnist, launches):
     for name in ("torch", "triton"):
         assert not launches
         with tritonops.backend(name):
-            batches = triplet_mnist.triplets(*triplet_mnist.make_pipeline(mnist[0], DEVICE, 0))
-            results.append(list(itertools.islice(batches, 20)))
+            trainer = triplet_mnist.Trainer(mnist[0], DEVICE, 20, 0, 0)
+            results.append([trainer.sequence(*next(trainer.batches)) for _ in range(20)])
     assert_same(*results)
-    assert len(launches) == 20 * 4
+    assert len(launches) == 20 * 5
+
+
+@pytest.mark.cuda
+def test_replays_of_the_triplet_step_train_as_eager_steps_do_and_resume(mnist, launches, tmp_path):
+    def trainer():
+        torch.manual_seed(0)
+        return triplet_mnist.Trainer(mnist[0], DEVICE, 9, 0, 0)
+
+    eager, first, resumed = trainer(), trainer(), trainer()
+    expected, losses = [eager.step() for _ in range(8)], []
+    for each in (first, resumed):
+        if losses:
+            tritonops.save(first.parts(), tmp_path / "file")
+            tritonops.load(tmp_path / "file", into=resumed.parts())
+        replays = triplet_mnist.replays(each.step)
+        losses += [loss.clone() for loss in itertools.islice(replays, 2)]
+        launches.clear()
+        losses += [loss.clone() for loss in itertools.islice(replays, 2)]
+        assert not launches
+    torch.testing.assert_close(losses, expected, rtol=0, atol=1e-3)
+    assert int(resumed.batches.step) == 8
 
 
 @pytest.mark.integration
@@ -73,7 +94,7 @@ def test_triplet_training_resumes_bit_for_bit_in_a_new_process(run_example, tmp_
         "-m", "examples.triplet_mnist", *common, tmp_path / "broken", "--stop-at", 23, **environment
     )
     unbroken, resumed = (tritonops.load(tmp_path / name) for name in ("unbroken", "broken"))
-    assert (halfway["step"], resumed["step"]) == (11, 23)
+    assert (halfway["batches"]["step"], resumed["batches"]["step"]) == (11, 23)
     for part in ("model", "sequence"):
         assert_same(list(resumed[part].values()), list(unbroken[part].values()))
 

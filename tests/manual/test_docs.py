@@ -7,7 +7,7 @@ import pytest
 import tritonops
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page):
@@ -16,7 +16,7 @@ def blocks(page):
 
 @pytest.mark.manual
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+    "page", [page for page in PAGES if blocks(page)], ids=lambda page: str(page.relative_to(ROOT))
 )
 def test_code_runs(page, tmp_path, monkeypatch, launches):
     monkeypatch.chdir(tmp_path)
@@ -25,7 +25,7 @@ def test_code_runs(page, tmp_path, monkeypatch, launches):
     namespace = {}
     for block in blocks(page):
         exec(compile(block, str(page), "exec"), namespace)
-    assert launches
+    assert launches or page.name == "file-format.md"  # it only writes a file
 
 
 def test_links_resolve():

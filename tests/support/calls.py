@@ -51,6 +51,7 @@ def use_everything():
         tritonops.data.LabelSampler(index, 1),
     ):
         next(iter(tritonops.data.DeviceDataLoader(x, 2, indices=index, sampler=sampler)))
+    next(tritonops.data.DeviceDataLoader(x, 3, True).stream())
 
 
 def use_every_kernel():

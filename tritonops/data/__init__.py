@@ -3,6 +3,7 @@
 from tritonops.data._collate import collate
 from tritonops.data._loader.loader import DeviceDataLoader
 from tritonops.data._loader.samplers import LabelSampler, UniformSampler, WeightedSampler
+from tritonops.data._loader.stream import Stream
 from tritonops.data._released import name_old_modules
 from tritonops.data._replay.buffer import ReplayBuffer
 from tritonops.data._replay_batches import Transitions, Windows
@@ -16,6 +17,7 @@ __all__ = [
     "DeviceDataLoader",
     "LabelSampler",
     "ReplayBuffer",
+    "Stream",
     "Transitions",
     "UniformSampler",
     "WeightedSampler",

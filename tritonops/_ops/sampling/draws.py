@@ -23,7 +23,7 @@ if HAS_TRITON:
 BLOCK = 128  # a draw for each thread, since each is a long chain of dependent steps
 
 
-def _check(out: Layout, dims: int, **vectors: Layout | None) -> None:
+def check_vectors(out: Layout, dims: int, **vectors: Layout | None) -> None:
     for name, x in {"out": out, **vectors}.items():
         rank = dims if name == "out" else 1
         if x and (x.dtype, len(x.shape), x.device) != (torch.int64, rank, out.device):
@@ -35,12 +35,12 @@ def _check(out: Layout, dims: int, **vectors: Layout | None) -> None:
 def _check_rows(
     out: Layout, ends: Layout | None, subset: Layout | None, length: int, *_: int
 ) -> None:
-    _check(out, 1, ends=ends, subset=subset)
+    check_vectors(out, 1, ends=ends, subset=subset)
     if length < 1 or any(x and x.shape[0] != length for x in (ends, subset)):
         raise ValueError(f"length is {length}; it must be positive, and that of ends and subset")
 
 
-def _rows_reference(
+def draw_rows(
     out: Tensor,
     ends: Tensor | None,
     subset: Tensor | None,
@@ -99,7 +99,7 @@ draw_rows_ = Operator(
     "_draw_rows_(Tensor(a!) out, Tensor? ends, Tensor? subset, SymInt length, int key, "
     "SymInt first, int stride) -> ()",
     result=_check_rows,
-    reference=_rows_reference,
+    reference=draw_rows,
     plan=_plan_rows,
     on_cpu=_rows_on_cpu,
     per_call=["key", "first"],
@@ -109,12 +109,12 @@ draw_rows_ = Operator(
 def _check_labels(
     out: Layout, starts: Layout, members: Layout, subset: Layout | None, *_: int
 ) -> None:
-    _check(out, 3, starts=starts, members=members, subset=subset)
+    check_vectors(out, 3, starts=starts, members=members, subset=subset)
     if starts.shape[0] <= max(out.shape[1], 1):
         raise ValueError(f"starts has {starts.shape[0] - 1} labels; a batch needs {out.shape[1]}")
 
 
-def _labels_reference(
+def draw_by_label(
     out: Tensor,
     starts: Tensor,
     members: Tensor,
@@ -178,7 +178,7 @@ draw_by_label_ = Operator(
     "_draw_by_label_(Tensor(a!) out, Tensor starts, Tensor members, Tensor? subset, int key, "
     "SymInt first_step, int first_slot) -> ()",
     result=_check_labels,
-    reference=_labels_reference,
+    reference=draw_by_label,
     plan=_plan_labels,
     on_cpu=_labels_on_cpu,
     per_call=["key", "first_step"],

@@ -1,10 +1,10 @@
-"""The kernels of `draws.py`. Each thread makes one draw, and shares nothing with the others."""
+"""The kernels of `draws.py` and `stream.py`. Each thread makes one draw."""
 
 import triton
 import triton.language as tl
 
 from tritonops._ops.sampling import shuffle as _shuffle
-from tritonops._ops.sampling.random_kernel import random_bits
+from tritonops._ops.sampling.random_kernel import TICK, random_bits, tick
 
 ROUNDS = tl.constexpr(_shuffle.ROUNDS)
 WEIGHT_MASK = tl.constexpr(2**_shuffle.WEIGHT_BITS - 1)
@@ -30,6 +30,55 @@ def _shuffled(place: tl.tensor, length: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _in_pass(position: tl.tensor, length: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """As `shuffle.in_passes`."""
+    number = position // length
+    key = random_bits(key, number)
+    rotation = _below(random_bits(key, tl.full((), 2 * ROUNDS, tl.int64)), length)
+    value = position - number * length + rotation
+    value -= tl.where(value < length, 0, length)
+    for turn in tl.static_range(ROUNDS):
+        word = random_bits(key, tl.full((), turn, tl.int64))
+        factor = random_bits(key, tl.full((), ROUNDS + turn, tl.int64))
+        partner = tl.umulhi((word & -4).to(tl.uint64), length.to(tl.uint64)).to(tl.int64) - value
+        partner += (partner >> 63) & length
+        value = tl.where(tl.maximum(value, partner) * factor + (word << 32) < 0, partner, value)
+    return value
+
+
+@triton.jit
+def _row(ends: tl.tensor, length: tl.tensor, bits: tl.tensor, WEIGHTED: tl.constexpr) -> tl.tensor:
+    """Evenly, or by a binary search of the weights' running sums."""
+    if WEIGHTED:
+        row, span = tl.zeros_like(bits), length.to(tl.int64)
+        while span > 1:  # the row is among the `span` from `row` on
+            half = span >> 1
+            row += tl.where(tl.load(ends + row + half - 1) <= (bits & WEIGHT_MASK), half, 0)
+            span -= half
+    else:
+        row = _below(bits, length)
+    return row
+
+
+@triton.jit
+def _labelled_row(
+    starts: tl.tensor,
+    members: tl.tensor,
+    labels: tl.tensor,
+    per_label: tl.tensor,
+    step_key: tl.tensor,
+    slot: tl.tensor,
+    place: tl.tensor,
+) -> tl.tensor:
+    """First the slot's label, and then one of that label's rows."""
+    label = _shuffled(slot, labels, step_key)
+    start = tl.load(starts + label)
+    held = tl.load(starts + label + 1) - start
+    label_key = random_bits(step_key, label + ROUNDS + 1)
+    return tl.load(members + start + _shuffled(slot // labels * per_label + place, held, label_key))
+
+
+@triton.jit
 def draw_rows_kernel(
     out: tl.tensor,
     ends: tl.tensor,
@@ -43,17 +92,9 @@ def draw_rows_kernel(
     SUBSET: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program draws BLOCK rows: evenly, or by a binary search of the weights' running sums."""
+    """One program draws BLOCK rows with replacement."""
     number = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    bits = random_bits(key, first + number * stride)
-    if WEIGHTED:
-        row, span = tl.zeros((BLOCK,), tl.int64), length.to(tl.int64)
-        while span > 1:  # the row is among the `span` from `row` on
-            half = span >> 1
-            row += tl.where(tl.load(ends + row + half - 1) <= (bits & WEIGHT_MASK), half, 0)
-            span -= half
-    else:
-        row = _below(bits, length)
+    row = _row(ends, length, random_bits(key, first + number * stride), WEIGHTED)
     if SUBSET:
         row = tl.load(subset + row)
     tl.store(out + number, row, number < count)
@@ -75,17 +116,52 @@ def draw_by_label_kernel(
     SUBSET: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program draws BLOCK rows: for each its slot's label, and then one of that label's."""
+    """One program draws BLOCK rows of batches that are made of labels."""
     number = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     group = number // per_label
     step = group // slots
     slot, place = first_slot + group - step * slots, number - group * per_label
     step_key = random_bits(key, first_step + step)
-    label = _shuffled(slot, labels, step_key)
-    start = tl.load(starts + label)
-    held = tl.load(starts + label + 1) - start
-    label_key = random_bits(step_key, label + ROUNDS + 1)
-    row = tl.load(members + start + _shuffled(slot // labels * per_label + place, held, label_key))
+    row = _labelled_row(starts, members, labels, per_label, step_key, slot, place)
     if SUBSET:
         row = tl.load(subset + row)
     tl.store(out + number, row, number < count)
+
+
+@triton.jit
+def draw_next_kernel(
+    out: tl.tensor,
+    words: tl.tensor,
+    steps: tl.tensor,
+    bounds: tl.tensor,
+    members: tl.tensor,
+    subset: tl.tensor,
+    count: tl.tensor,
+    length: tl.tensor,
+    rank: tl.tensor,
+    world_size: tl.tensor,
+    per_label: tl.tensor,
+    WAY: tl.constexpr,
+    SUBSET: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program draws BLOCK rows of a stream's next batch. Together they advance its clock.
+
+    `length` counts the labels if the batch is made of those, and otherwise the rows.
+    """
+    number = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    key, step = tl.load(words + 2), tick(words) // TICK
+    position = (step * count + number) * world_size + rank
+    if WAY == "in order":
+        row = position % length
+    elif WAY == "shuffled":
+        row = _in_pass(position, length, key)
+    elif WAY == "by label":
+        slot, place = (rank * count + number) // per_label, number % per_label
+        row = _labelled_row(bounds, members, length, per_label, random_bits(key, step), slot, place)
+    else:
+        row = _row(bounds, length, random_bits(key, position), WAY == "weighted")
+    if SUBSET:
+        row = tl.load(subset + row)
+    tl.store(out + number, row, number < count)
+    tl.store(steps, step + 1, tl.program_id(0) == 0)

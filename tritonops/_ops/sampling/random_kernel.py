@@ -28,16 +28,22 @@ def stream_key(seed: tl.tensor, clock: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def next_key(generator: tl.tensor) -> tl.tensor:
-    """The key of this launch. Every program must call this exactly once.
+def tick(generator: tl.tensor) -> tl.tensor:
+    """Advance the clock, and give its time before. Every program must call this exactly once.
 
     The programs' shares add up to one TICK, so the clock passes its next multiple of TICK only when
     the last program arrives. All therefore read the same time, in any order, with no fence and no
     second launch to advance it.
     """
     share = tl.where(tl.program_id(0) == 0, TICK + 1 - tl.num_programs(0), 1).to(tl.int64)
-    clock = tl.atomic_add(generator + 1, share, sem="relaxed")
-    return stream_key(tl.load(generator), clock & -TICK)
+    return tl.atomic_add(generator + 1, share, sem="relaxed") & -TICK
+
+
+@triton.jit
+def next_key(generator: tl.tensor) -> tl.tensor:
+    """The key of this launch, by one `tick`."""
+    clock = tick(generator)
+    return stream_key(tl.load(generator), clock)
 
 
 @triton.jit

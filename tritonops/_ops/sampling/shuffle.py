@@ -1,7 +1,9 @@
 """Random numbers below a bound, and single entries of a random permutation, in plain torch."""
 
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,3 +37,37 @@ def shuffled(place: Tensor, length: Tensor | int, key: Tensor) -> Tensor:
         coin = (torch.maximum(value, partner) * (word >> 32) + (word >> 16)) & 2**31
         value = torch.where(coin != 0, partner, value)
     return value
+
+
+def in_passes(first: Any, count: int, stride: int, length: int, key: Any) -> Any:
+    """Entries `first`, `first + stride`, ... of endless shuffles of `range(length)`, end to end.
+
+    It is the same shuffle in 64 bits, for any length. `first` and `key` are 0-d tensors, or for a
+    NumPy result ints. `key` may be None, and then each pass is in order.
+    """
+    arange: Any = (
+        np.arange if isinstance(first, int) else partial(torch.arange, device=first.device)
+    )
+    position = arange(count) * stride + first
+    if key is None:
+        return position % length
+    # What the rounds need is worked out once for each pass, and then looked up for each entry.
+    passes = arange((count - 1) * stride // length + 2) + first // length
+    own = position // length - first // length
+    bits = random_bits(random_bits(key, passes), arange(2 * ROUNDS + 1)[:, None] + 0 * passes)
+    words, factors, rotation = bits[:ROUNDS], bits[ROUNDS:-1], below(bits[-1], length)
+    value = (position % length + rotation[own]) % length
+    for pivot, factor, offset in zip(_scaled(words, length), factors, words << 32):
+        partner = pivot[own] - value
+        partner += (partner >> 63) & length  # `>> 63` is all ones for a negative number
+        both = value ^ partner
+        larger = value ^ (both & ((value - partner) >> 63))
+        value ^= both & ((larger * factor[own] + offset[own]) >> 63)
+    return value
+
+
+def _scaled(bits: Any, bound: int) -> Any:
+    """The top 62 bits, as a fraction, times `bound`. No partial product overflows."""
+    high, low = (bits >> 33) & (2**31 - 1), (bits >> 2) & (2**31 - 1)
+    above, rest = bound // 2**31, bound % 2**31
+    return high * above + ((high * rest + low * above + (low * rest >> 31)) >> 31)

@@ -3,6 +3,6 @@
 batching, indices, ranks, samplers   how many rows, and which
 table, dataset, share                the data, and what one rank keeps of it
 order, cursor, epochs                an epoch's rows, the position, and the two together
-iterator, trainers, stream           the ways to take batches
-state, loader                        what is saved, and the public class
+iterator, trainers, state            taking an epoch's batches, and what is saved
+stream, loader                       the public classes
 """

@@ -15,6 +15,7 @@ from tritonops.data._loader.iterator import EpochIterator
 from tritonops.data._loader.ranks import in_group, place_in_world
 from tritonops.data._loader.samplers import DeviceSampler
 from tritonops.data._loader.state import from_pickle, read_state, to_pickle, write_state
+from tritonops.data._loader.stream import Stream
 from tritonops.data._loader.table import Table, make_table
 from tritonops.data._loader.trainers import (
     BatchItems,
@@ -155,6 +156,22 @@ class DeviceDataLoader(Epochs):
     def end_of_dataloader(self) -> bool:
         """Whether the batch last yielded was the last of its epoch."""
         return self._cursor.mark.done == len(self)
+
+    def stream(self) -> Stream:
+        """Batches without end, for a step that is compiled whole or captured in a CUDA graph.
+
+        Passes over the rows follow one another, and every batch is full. The stream has its own
+        position and shuffles, which follow from `seed`.
+
+        Returns:
+            A `Stream`, at its first batch.
+
+        Example:
+            >>> batches = tritonops.data.DeviceDataLoader(torch.arange(4), 3).stream()
+            >>> [next(batches).tolist() for _ in range(2)]
+            [[0, 1, 2], [3, 0, 1]]
+        """
+        return Stream(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the next. Naming the epoch that was just restored keeps its position.

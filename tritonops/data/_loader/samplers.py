@@ -26,6 +26,8 @@ _MOST_SHARD_IMBALANCE = 0.05  # of a rank's share of the weight, before a warnin
 class DeviceSampler(ABC):
     """What a loader asks of our samplers."""
 
+    _way: str  # of a stream's `Walk`
+
     @abstractmethod
     def _batching(self, plain: Batching) -> Batching:
         """An epoch's batches, from those of the loader without a sampler. Raises on a misfit."""
@@ -70,6 +72,8 @@ class UniformSampler(DeviceSampler):
         [torch.Size([4, 9]), torch.Size([4, 9])]
     """
 
+    _way = "uniform"
+
     def __init__(self, num_samples: int) -> None:
         self.num_samples = whole_number("num_samples", num_samples, 1)
 
@@ -93,6 +97,8 @@ class WeightedSampler(DeviceSampler):
         >>> list(tritonops.data.DeviceDataLoader(torch.tensor([5, 6, 7]), 4, sampler=sampler))
         [tensor([7, 7, 7, 7])]
     """
+
+    _way = "weighted"
 
     def __init__(self, weights: Any, num_samples: int | None = None) -> None:
         given = checked_tensor(weights, "weights")
@@ -166,6 +172,8 @@ class LabelSampler(DeviceSampler):
         >>> batch.unique_consecutive(return_counts=True)[1]
         tensor([2, 2])
     """
+
+    _way = "by label"
 
     def __init__(self, labels: Any, per_label: int) -> None:
         self.per_label = whole_number("per_label", per_label, 1)

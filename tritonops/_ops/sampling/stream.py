@@ -1,0 +1,130 @@
+"""Drawing the rows of a stream's next batch, at a position that lies on the device.
+
+`words` are a generator for the batch's Augments, whose clock is the position, and then the key of
+the rows. `steps` shows the position as a count of batches.
+"""
+
+from collections.abc import Callable
+from operator import setitem
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tritonops._core.arrays import numpy_view
+from tritonops._core.atomic import commit
+from tritonops._core.layout import Layout, dense
+from tritonops._ops.sampling import draws, draws_on_cpu
+from tritonops._ops.sampling.draws import BLOCK, check_vectors
+from tritonops._ops.sampling.random import TICK
+from tritonops._ops.sampling.shuffle import in_passes
+from tritonops._runtime.backend import HAS_TRITON
+from tritonops._runtime.call import Call, TorchStep, pointer
+from tritonops._runtime.library import Operator
+
+if HAS_TRITON:
+    from tritonops._ops.sampling.draws_kernel import draw_next_kernel
+
+WALK = (
+    "Tensor? bounds, Tensor? members, Tensor? subset, SymInt length, SymInt count, str way, "
+    "int per_label, int rank, int world_size"
+)
+
+
+class Walk(NamedTuple):
+    """How a stream goes through its rows. The tables are those of `draws.py`."""
+
+    bounds: Any  # the running sums of weights, or where each label starts
+    members: Any
+    subset: Any
+    length: int
+    batch_size: int
+    way: str  # "in order", "shuffled", "uniform", "weighted" or "by label"
+    per_label: int
+    rank: int
+    world_size: int
+
+    def fill(self, out: Tensor, key: Any, step: Any) -> None:
+        """With the batches from `step` on. Both numbers are 0-d tensors, or for NumPy ints."""
+        twin: Any = draws_on_cpu if isinstance(step, int) else draws
+        first = step * self.batch_size * self.world_size + self.rank
+        if self.way == "by label":
+            slots = self.batch_size // self.per_label
+            tables, batches = (self.bounds, self.members), out.view(-1, slots, self.per_label)
+            twin.draw_by_label(batches, *tables, self.subset, key, step, self.rank * slots)
+        elif self.way in ("uniform", "weighted"):
+            twin.draw_rows(out, self.bounds, self.subset, self.length, key, first, self.world_size)
+        else:
+            key = key if self.way == "shuffled" else None
+            rows = in_passes(first, len(out), self.world_size, self.length, key)
+            rows = torch.from_numpy(rows) if twin is draws_on_cpu else rows
+            out.copy_(rows if self.subset is None else self.subset[rows])
+
+
+def rows_layout(words: Layout, walk: Walk) -> Layout:
+    check_vectors(words, 1, bounds=walk.bounds, members=walk.members, subset=walk.subset)
+    return dense((walk.batch_size,), torch.int64, words.device)
+
+
+def _reference(words: Tensor, steps: Tensor, *args: Any) -> Tensor:
+    walk, step = Walk(*args), words[1] // TICK
+    walk.fill(out := words.new_empty(walk.batch_size), words[2], step)
+    commit([(words[1:2].add_, TICK), (steps.copy_, step + 1)])
+    return out
+
+
+def plan_next(call: Call, out: Layout, words: Layout, steps: Layout, *args: Any) -> None:
+    walk = Walk(*args)
+    call.launch(
+        draw_next_kernel,
+        -(-walk.batch_size // BLOCK),
+        wide=True,
+        out=pointer(out),
+        words=pointer(words),
+        steps=pointer(steps),
+        bounds=pointer(walk.bounds, "int64"),
+        members=pointer(walk.members, "int64"),
+        subset=pointer(walk.subset, "int64"),
+        count=walk.batch_size,
+        length=walk.bounds.shape[0] - 1 if walk.members else walk.length,
+        rank=walk.rank,
+        world_size=walk.world_size,
+        per_label=walk.per_label,
+        WAY=walk.way,
+        SUBSET=walk.subset is not None,
+        BLOCK=BLOCK,
+    )
+
+
+def drawing_ahead(rows: int) -> Callable[..., Tensor]:
+    """`draw_next` in NumPy, for about so many rows at once. Later calls need the same tables."""
+    kept: dict[tuple[int, int], Tensor] = {}
+
+    def draw(words: Tensor, steps: Tensor, walk: Walk) -> Tensor:
+        state, size = numpy_view(words), walk.batch_size
+        step, key, batches = int(state[1]) // TICK, int(state[2]), max(rows // size, 1)
+        first = step - step % batches
+        if batches == 1 or (key, first) not in kept:
+            walk.fill(drawn := words.new_empty(batches * size), key, first)
+            kept.clear()
+            kept[key, first] = drawn
+        batch = kept[key, first] if batches == 1 else kept[key, first].view(-1, size)[step - first]
+        advance = (setitem, state, 1, (step + 1) * TICK), (setitem, numpy_view(steps), (), step + 1)
+        commit(advance)
+        return batch
+
+    return draw
+
+
+def _on_cpu(call: Call, _: Layout, words: Layout, steps: Layout, *args: Any) -> TorchStep:
+    return call.torch(lambda *args: drawing_ahead(1)(*args), words, steps, Walk(*args))
+
+
+draw_next = Operator(
+    f"_draw_next_(Tensor(a!) words, Tensor(b!) steps, {WALK}) -> Tensor",
+    result=lambda words, steps, *args: rows_layout(words, Walk(*args)),
+    reference=_reference,
+    plan=plan_next,
+    on_cpu=_on_cpu,
+    draws=True,
+).call
