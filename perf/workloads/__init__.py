@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, int64, uint8
 
 import tritonops
-from perf import (
+from perf.case import Case, Sizes, Workload, random_data
+from perf.workloads import (
+    data,
     extend,
     image,
     loader,
@@ -18,8 +20,6 @@ from perf import (
     replay,
     sequence,
 )
-from perf.case import Case, Sizes, Workload, random_data
-from perf.workloads import data
 
 Build = Callable[[int, torch.device], Case]
 CHANNELS_LAST = torch.channels_last

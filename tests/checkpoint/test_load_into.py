@@ -349,3 +349,10 @@ def test_another_kind_of_scheduler_is_pointed_out(path):
     with pytest.warns(UserWarning, match="another kind.*step_size.*lacks.*T_max"):
         load(path, into=schedulers.CosineAnnealingLR(trained("a"), 9))
     assert load(path, into=schedulers.StepLR(trained("a"), 9)).step_size == 3
+
+
+def test_an_index_as_windows_tools_save_it(tmp_path):
+    save({"w": torch.ones(2)}, tmp_path / "a.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {"w": "./a.safetensors"}}', encoding="utf-8-sig")
+    assert load(index)["w"].tolist() == [1, 1]

@@ -265,14 +265,6 @@ def test_a_tensor_dataset_with_its_own_items_is_refused(method):
     assert len(DeviceDataLoader(type("Plain", (TensorDataset,), {})(R(3)))) == 3
 
 
-def test_a_hugging_face_dataset_is_told_the_way():
-    class Dataset:
-        def with_format(self, kind): ...
-
-    with pytest.raises(TypeError, match=r"with_format\('numpy'.*from_dataset"):
-        DeviceDataLoader(Dataset())
-
-
 def test_windows_larger_than_memory_are_served_as_they_are(backend):
     tokens = R(10**6)
     windows = tokens.unfold(0, 10**5, 1)  # 335 GiB, if each had memory of its own
@@ -295,7 +287,7 @@ def test_overlapping_views_move_as_views(on_torch):
     assert [field.untyped_storage().nbytes() // 8 for field in moved] == [990, 446, 446]
     windows = (tokens * 1j)[10:].unfold(0, 100, 2).conj()  # resolving this takes the same way
     loader = DeviceDataLoader(windows, 446, device=DEVICE)
-    assert loader.dataset.fields[0].untyped_storage().nbytes() == 990 * 8
+    assert loader.dataset.tensors[0].untyped_storage().nbytes() == 990 * 8
     assert_same(next(iter(loader)), windows)
 
 
@@ -388,6 +380,6 @@ def test_windows_that_torch_cannot_describe_are_not_written_out(on_torch, awkwar
     windows = np.lib.stride_tricks.sliding_window_view(series, 50, axis=0)[::step]
     loader = DeviceDataLoader(windows, 200)
     assert next(iter(loader)).tolist() == windows.tolist()
-    assert loader.dataset.fields[0].untyped_storage().nbytes() <= series.nbytes
+    assert loader.dataset.tensors[0].untyped_storage().nbytes() <= series.nbytes
     backwards = windows[::-1]
     assert next(iter(DeviceDataLoader(backwards, 200))).tolist() == backwards.tolist()

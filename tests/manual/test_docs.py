@@ -51,7 +51,15 @@ def test_every_public_name_is_in_the_manual():
 
 
 @pytest.mark.parametrize(
-    "fact", ["ROCm.*XPU.*--no-deps", "MPS", "bCopyDiff", "keeps the sign", "MyCaffe.*label_start"]
+    "fact",
+    [
+        "ROCm.*XPU.*--no-deps",
+        "MPS",
+        "bCopyDiff",
+        "keeps the sign",
+        "MyCaffe.*label_start",
+        "shrunk after a call like it",
+    ],
 )
 def test_the_manual_warns_of_what_differs_elsewhere(fact):
     paragraphs = [text for page in PAGES for text in page.read_text().split("\n\n")]

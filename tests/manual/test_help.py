@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import tritonops
+from tritonops._ops.read.field import Field
 
 # The adapter is left out where its library is missing.
 ADAPTERS = [import_module("tritonops.integrations.sb3")] if find_spec("stable_baselines3") else []
@@ -26,6 +27,7 @@ METHODS = {
     if inspect.isclass(owner) and not issubclass(owner, tuple)
     for attribute in vars(owner)
     if not attribute.startswith("_") and attribute != "extra_repr"
+    if not (issubclass(owner, Field) and hasattr(Field, attribute))  # those are for the loader
     if callable(getattr(owner, attribute))
 }
 

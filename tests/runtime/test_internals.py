@@ -10,8 +10,18 @@ from tritonops._runtime.internals import SPEED_ONLY
 
 SOURCES = sorted((ROOT / "tritonops").rglob("*.py"))
 LAYERS = ["_core", "_runtime", "_ops", "_tensors", "_checkpoint", "nn", "data", "integrations"]
-FEATURES = ["indexing", "casts", "copy", "sampling", "images", "rows", "reduce", "mining"]
-FEATURES += ["label_cache", "replay"]
+FEATURES = [
+    "indexing",
+    "casts",
+    "copy",
+    "sampling",
+    "images",
+    "read",
+    "scatter",
+    "reduce",
+    "mining",
+]
+FEATURES += ["label_cache", "replay", "released"]
 
 
 def imported(path):

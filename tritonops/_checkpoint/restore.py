@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from tritonops._checkpoint.modules import is_ours, load_module
 from tritonops._checkpoint.optimizers import check_scheduler, load_optimizer
+from tritonops._checkpoint.owners import owner_of
 from tritonops._checkpoint.reader import StoredTensor
 from tritonops._checkpoint.report import Report, same_values
 from tritonops._checkpoint.ties import tied_keys
@@ -110,6 +111,10 @@ class _Planner:
                 raise ValueError(f"{first} and {where} are one object, but the file has two states")
             load = partial(self._load, target, state, where)
             yield _Step(where, partial(remember, target, state), load)
+        elif (owner := owner_of(target)) is not None:
+            yield from self.steps(owner, state, trail)
+            undo = partial(target.update, dict(target))
+            yield _Step(where, lambda: undo, lambda: target.update(owner.state_dict()))
         else:
             yield from self._entries(target, state, trail)
 

@@ -1,6 +1,7 @@
 """The index of a checkpoint that is split over several safetensors files."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -46,7 +47,7 @@ def _weight_map(index: OpenFile) -> dict[str, str]:
     if index.size > MAX_HEADER_BYTES:
         raise ValueError(f"it has {index.size:,} bytes; an index may have {MAX_HEADER_BYTES:,}")
     try:
-        contents = parse_json(index.read(0, index.size), MAX_HEADER_DEPTH)
+        contents = parse_json(index.read(0, index.size).removeprefix(BOM_UTF8), MAX_HEADER_DEPTH)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is truncated, damaged or not JSON ({error})") from error
     match contents:
@@ -56,6 +57,7 @@ def _weight_map(index: OpenFile) -> dict[str, str]:
 
 
 def _shard_path(index: Path, name: str) -> Path:
+    name = re.sub(r"^(\.[/\\])+", "", name)
     path = index.parent / name
     if name not in ("", "..") and PureWindowsPath(name).name == name:  # no / or \ or drive
         if not path.is_symlink() or path.resolve().parent == index.parent.resolve():

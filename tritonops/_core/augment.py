@@ -52,6 +52,8 @@ class Augment:
             flip=bool(self.flip),
             cutout=whole_number("cutout", self.cutout, 0),
         )
+        if self.padding != "zeros" and not self.shift:
+            warnings.warn(f"padding={self.padding!r} has no effect without a shift", stacklevel=3)
 
 
 def encode_augment(augment: Augment | None) -> str:
@@ -101,7 +103,7 @@ def augmented(
 def warn_of_interleaved(convert: Convert | None, sample: Sequence[int], name: str) -> None:
     """Warn if an Augment would take for the width what seems to be the channels."""
     told = convert and (convert.layout == "HWC" or convert.channel_dim is not None)
-    if not told and len(sample) > 2 and sample[-1] in (3, 4) and min(sample[-3:-1]) > 4:
+    if not told and len(sample) > 2 and sample[-1] in (1, 3, 4) and min(sample[-3:-1]) > 4:
         warnings.warn(
             f"{name} has samples of shape {tuple(sample)}, and its Augment moves the last two "
             'axes; if the last holds the channels, give a Convert with layout="HWC"',

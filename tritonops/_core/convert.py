@@ -37,28 +37,37 @@ def _floats(name: str, value: Any) -> tuple[float, ...]:
         raise TypeError(f"{name} is {value!r}; give a number, or one for each channel") from error
     if not 0 < len(values) <= MAX_CHANNELS:
         raise ValueError(f"{name} has {len(values)} values; give 1 to {MAX_CHANNELS}")
-    if not all(map(isfinite, values)):
-        raise ValueError(f"{name} is {value!r}; it must be finite")
+    _check_values(name, values)
     return tuple(values)
+
+
+def _check_values(name: str, values: Sequence[float]) -> None:
+    for i, value in enumerate(values):
+        if not isfinite(value) or (name == "std" and value == 0):
+            rule = "cannot be zero" if value == 0 else "must be finite"
+            raise ValueError(f"{name}{f'[{i}]' * (len(values) > 1)} is {value}; it {rule}")
+
+
+def _named_axis(statistics: Sequence[Any]) -> int | None:
+    """The axis, from the end, along which a mean or std with kept dims would broadcast."""
+    for shape in (getattr(each, "shape", ()) for each in statistics):
+        axes = [axis - len(shape) for axis, size in enumerate(shape) if size != 1]
+        if len(shape) > 1 and len(axes) == 1:
+            return axes[0]
+    return None
 
 
 def _statistic(name: str, value: Any) -> Any:
     """A mean or std as it is kept: a number, a tuple or the caller's own tensor."""
     if not isinstance(value, torch.Tensor):
         values = _floats(name, value)
-        if name == "std" and 0.0 in values:
-            raise ValueError(f"std is {value!r}; it cannot be zero")
         return values if len(values) > 1 else values[0]
     if value.dtype not in ELEMENTS or ELEMENTS[value.dtype].family in ("complex", "fp8"):
         raise TypeError(f"{name} is {value.dtype}; give real numbers, and not as fp8")
     if not value.numel():
         raise ValueError(f"{name} has 0 values; give one, or one for each channel")
     if not (torch.compiler.is_compiling() or value.is_meta):
-        values = _listed(value)
-        if not all(map(isfinite, values)):
-            raise ValueError(f"{name} is {value!r}; it must be finite")
-        if name == "std" and 0 in values:
-            raise ValueError(f"std is {value!r}; it cannot be zero")
+        _check_values(name, _listed(value))
     return value
 
 
@@ -79,12 +88,12 @@ class Convert:
 
     Args:
         dtype: The result's. It may be an integer type if nothing is scaled or resized.
-        scale: One factor for all values.
+        scale: One factor for all values. It is read once, even from a tensor.
         mean: A number, or one for each channel of the result. A tensor is read at each call.
         std: The same.
         layout: The input's. `"HWC"` moves its last axis to third from last; `"CHW"` moves none.
         channels: The input's channel for each of the result's, or None for all in order.
-        flip_rows: Whether to reverse the result's axis second from last.
+        flip_rows: Whether to reverse the axis second from last, after `layout` and before all else.
         memory_format: The batch's order in memory.
         size: The `(height, width)` to which the result's last two axes are resized, bilinearly.
         fit: `"stretch"`, or to keep the aspect, `"letterbox"` on zeros or `"crop"` to the middle.
@@ -109,6 +118,7 @@ class Convert:
     fit: str = "stretch"
     channel_dim: int | None = None
     _text: str = field(init=False, repr=False, compare=False)
+    _axis: int | None = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.dtype not in ELEMENTS or ELEMENTS[self.dtype].family in ("bool", "complex"):
@@ -135,8 +145,9 @@ class Convert:
             "channels": channels,
             "flip_rows": bool(self.flip_rows),
         }
-        extra = self._image_options()
-        for name, value in (plain | extra).items():
+        extra, axis = self._image_options(), _named_axis((self.mean, self.std))
+        hint = {} if axis is None else {"_axis": axis}
+        for name, value in (plain | extra | hint).items():
             object.__setattr__(self, name, value)
         for name in ("mean", "std"):
             if isinstance(plain[name], torch.Tensor):
@@ -147,7 +158,7 @@ class Convert:
                 f"dtype is {self.dtype}; scale, mean, std and size need a floating dtype"
             )
         named = {"dtype": str(self.dtype), "memory_format": str(self.memory_format)}
-        object.__setattr__(self, "_text", repr(plain | named | extra))
+        object.__setattr__(self, "_text", repr(plain | named | extra | hint))
 
     def _image_options(self) -> dict[str, Any]:
         """Those of `size`, `fit` and `channel_dim` that are set, checked."""
@@ -225,7 +236,9 @@ def decode(text: str) -> Convert | None:
     options |= {name: _ANY_TENSOR for name in ("mean", "std") if options[name] == _TENSOR}
     for name in ("dtype", "memory_format"):
         options[name] = _named_in_torch(options[name])
-    return Convert(**options)
+    axis, convert = options.pop("_axis", None), Convert(**options)
+    vars(convert).update(_axis=axis, _text=text)
+    return convert
 
 
 def each_channel(value: Any) -> tuple[float, ...]:
@@ -314,11 +327,30 @@ def converted(
                 last = count == sample[-1] and not _looks_interleaved(convert, sample)
                 hint = "; for the last axis, give channel_dim=-1" if last else ""
                 raise misfit(f"has {count} values of {option} for {shape[dim]} channels{hint}")
-    if convert._text not in _warned and _looks_interleaved(convert, sample):
-        message = f"{name} has samples of shape {sample}, which Convert reads as (C, H, W)"
-        warnings.warn(f"{message}; {_HWC_HINT}", stacklevel=2)
+    if convert._text not in _warned and (doubt := _doubt(convert, sample, max(counts))):
+        warnings.warn(f"{name} has samples of shape {sample}, {doubt}", stacklevel=2)
         _warned.add(convert._text)
     return dense(shape, convert.dtype, batch.device, convert.memory_format)
+
+
+def _doubt(convert: Convert, sample: tuple[Any, ...], count: int) -> str | None:
+    """Why `convert`, with `count` values in its mean or std, may not do what was meant."""
+    if _looks_interleaved(convert, sample):
+        return f"which Convert reads as (C, H, W); {_HWC_HINT}"
+    if convert.channel_dim is not None or any(isinstance(n, torch.SymInt) for n in sample):
+        return None
+    sizes, axis = list(map(value_of, sample)), convert._axis
+    used = {default_channel_axis(len(sizes) + 1) - len(sizes) - 1}
+    used |= {-1} if convert.layout == "HWC" else set()
+    if axis is not None and axis not in used and -axis <= len(sizes) and sizes[axis] == count:
+        return (
+            f"whose axis {min(used)} gets the mean and std, though their shape names axis {axis}; "
+            "give channel_dim"
+        )
+    picks = convert.channels or ()
+    if len(sizes) == 2 and min(sizes) > 4 and len(picks) > len(set(picks)) == 1:
+        return "whose rows Convert takes for channels; for a grey image add an axis, as x[:, None]"
+    return None
 
 
 def _looks_interleaved(convert: Convert, sample: tuple[Any, ...]) -> bool:
@@ -333,7 +365,7 @@ def _looks_interleaved(convert: Convert, sample: tuple[Any, ...]) -> bool:
         fits = max(convert.channels) < last
     else:
         fits = all(value_count(x) in (1, last) for x in (convert.mean, convert.std))
-    return fits and last in (3, 4) and min(first, second) > 4
+    return fits and last in (1, 3, 4) and min(first, second) > 4
 
 
 def working_dtype(convert: Convert, source: torch.dtype) -> torch.dtype:

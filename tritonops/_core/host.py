@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import as_strided
+from torch.compiler import is_dynamo_compiling
 
 from tritonops._core.checks import check_storage
+from tritonops._core.columns import Lists, library_of, read_column, rounds
 
 # NumPy's flags for aligned and writable. Asking by name warns for a broadcast array.
 _BEHAVED = 0x0100 | 0x0400
+FOR_RAGGED = "pad or cut them to one length"
 _MOST_DIMS = 64  # of a NumPy array
 _NUMBERS = frozenset({bool, int, float})
+_TRACEABLE = (np.ndarray, list, tuple, bool, int, float)
 
 
 def as_tensor(value: Any, name: str) -> torch.Tensor:
@@ -22,6 +26,8 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
 
     It takes whatever NumPy reads as an array of numbers, such as lists and PIL images.
     """
+    if is_dynamo_compiling() and type(value) in _TRACEABLE:
+        return torch.as_tensor(np.asarray(value))
     if type(value) is np.ndarray and value.flags.num & _BEHAVED == _BEHAVED:
         try:
             return torch.from_numpy(value)
@@ -29,10 +35,7 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
             pass
     elif isinstance(value, torch.Tensor):
         return value
-    try:
-        array = as_array(value)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} cannot be read as an array: {error}") from error
+    array = as_array(value, name)
     if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
         held = "an array" if array is value else f"a {type(value).__name__} that reads as an array"
         raise TypeError(
@@ -75,18 +78,48 @@ def _copied(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("=").str, order="C"))
 
 
-def as_array(value: Any) -> np.ndarray:
-    """`np.asarray`, but the tensors in `value` can still be resized afterwards."""
-    return np.asarray(_with_copied_tensors(value, _MOST_DIMS))
+def as_array(value: Any, name: str) -> np.ndarray:
+    """`np.asarray`, but no value changes or goes missing, and its tensors can still be resized."""
+    array = as_array_or_lists(value, name)
+    if isinstance(array, Lists):
+        raise TypeError(f"{name} has rows of differing length; {FOR_RAGGED}")
+    return array
 
 
-def _with_copied_tensors(value: Any, depth: int) -> Any:
+def as_array_or_lists(value: Any, name: str) -> np.ndarray | Lists:
+    try:
+        plain = _plain(value, _MOST_DIMS)
+        array = plain if isinstance(plain, Lists) else np.asarray(plain)
+    except (TypeError, ValueError) as error:
+        hint = f"; {FOR_RAGGED}" * ("inhomogeneous" in str(error))
+        raise TypeError(f"{name} cannot be read as an array: {error}{hint}") from error
+    if isinstance(plain, (list, tuple)) and isinstance(array, np.ndarray):
+        floats = array.dtype.kind in "fc" and (np.abs(array) >= 2**53).any()
+        if floats and rounds(np.array(plain, object), array):
+            raise TypeError(
+                f"{name} has integers that {array.dtype} cannot hold, beside other numbers; give "
+                "an array of one dtype"
+            )
+    return array
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """What NumPy reads rightly."""
     if isinstance(value, torch.Tensor):
         check_storage("a tensor in it", value)
         return value.clone()
-    if depth and isinstance(value, (list, tuple)) and not _NUMBERS.issuperset(map(type, value)):
-        return [_with_copied_tensors(item, depth - 1) for item in value]
-    return value
+    if isinstance(value, (list, tuple)):
+        nested = depth and not _NUMBERS.issuperset(map(type, value))
+        return [_plain(item, depth - 1) for item in value] if nested else value
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        place = np.argwhere(np.ma.getmaskarray(value))[0].tolist()
+        raise ValueError(f"its entry {place} is masked; fill it in, or drop the row")
+    if isinstance(value, (np.ndarray, np.generic, str)) or not library_of(value):
+        return value
+    column = read_column(value)
+    if isinstance(column, Lists) and depth < _MOST_DIMS:
+        raise ValueError("a column in it has rows of differing length")
+    return column
 
 
 def usable_strides(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, ...]:

@@ -28,11 +28,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritonops._core.atomic import uninterrupted
 from tritonops._core.checks import check_storage
 from tritonops._core.layout import VECTOR_BYTES, Layout
 from tritonops._core.symbols import Line, Symbol
 from tritonops._runtime import internals, launch
+from tritonops._runtime.atomic import uninterrupted
 from tritonops._runtime.backend import INTERPRETING, chosen_backend
 from tritonops._runtime.call import Call, Launch, Pointer, TorchStep
 from tritonops._runtime.driver import LaunchGroup, direct_kernel

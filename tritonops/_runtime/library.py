@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tritonops._core.layout import Layout, allocate, layout_of
 from tritonops._runtime import internals
+from tritonops._runtime.atomic import uninterrupted
 from tritonops._runtime.autograd import Gradient, Recorder, needs_recording
 from tritonops._runtime.backend import inherited_backend, on_host, run_on
 from tritonops._runtime.call import Call, TorchStep
@@ -209,7 +210,10 @@ class Composite(Operation):
         self._apart, self._plan, self._on_cpu = apart, plan, on_cpu
 
     def dispatch(self, *args: Any) -> Any:
-        return self._apart(*args)
+        if torch.compiler.is_compiling():
+            return self._apart(*args)
+        with uninterrupted():  # a mode runs Python between the operators
+            return self._apart(*args)
 
     def build(self, call: Call, on_kernels: bool, args: list[Any]) -> Any:
         if on_kernels:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._core.atomic import uninterrupted
 from tritonops._core.layout import Layout, allocate
 from tritonops._core.symbols import value_of
 from tritonops._runtime import internals
+from tritonops._runtime.atomic import uninterrupted
 from tritonops._runtime.backend import INTERPRETING
 from tritonops._runtime.call import Call, Launch, Pointer, TorchStep
 from tritonops._runtime.driver import launcher

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._core.atomic import uninterrupted
 from tritonops._core.host import as_tensor
 from tritonops._ops.copy.strided import strided_copy_
+from tritonops._runtime.atomic import uninterrupted
 from tritonops._runtime.upload import upload
 from tritonops._tensors.checks import check_target, check_tensor
 from tritonops._tensors.resizing import adopt, check_resizable, reshaped, sized, untracked

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tritonops._core.checks import check_storage, whole_number
+from tritonops._core.columns import library_of
 from tritonops._core.dtypes import element
 from tritonops._core.host import as_array, as_tensor, usable_strides
 from tritonops._core.layout import dense
@@ -29,8 +30,10 @@ def map_buffer(
 ) -> Tensor:
     """A tensor over the memory of `buffer`, which it keeps alive and does not copy.
 
-    With only `buffer`, the tensor has the buffer's own shape and dtype. Otherwise the buffer must
-    be one block of bytes. On a GPU, the current stream first waits for the stream that it names.
+    With only `buffer`, or with its own shape and dtype, the tensor has its strides too. Otherwise
+    the buffer must be one block of bytes.
+
+    On a GPU, the current stream first waits for the stream that it names.
 
     Args:
         buffer: A tensor, or an object with the buffer protocol, DLPack or
@@ -49,7 +52,8 @@ def map_buffer(
         [[1, 2], [3, 4]]
     """
     tensor, writable = _view(buffer, "buffer")
-    if not (shape is None and dtype is None and strides is None and offset == 0):
+    as_it_is = dtype is None if shape is None else np.array_equal(shape, tensor.shape)
+    if not (as_it_is and dtype in (None, tensor.dtype) and strides is None and offset == 0):
         dtype = dtype or tensor.dtype
         if not tensor.is_contiguous() and _has_buffer_protocol(buffer):
             # A video plane shows its pixels through DLPack, and its padding too as a buffer.
@@ -241,7 +245,9 @@ def _reinterpret(
         if strides is not None or available % size:
             raise ValueError(f"shape is needed to read {available} bytes as {dtype} like this")
         shape = available // size
-    shape = tuple(whole_number("a size in shape", n, 1) for n in np.ravel(as_array(shape)).tolist())
+    shape = tuple(
+        whole_number("a size in shape", n, 1) for n in np.ravel(as_array(shape, "shape")).tolist()
+    )
     layout = dense(shape, dtype, source.device)
     if strides is not None:
         if len(strides) != len(shape):
@@ -270,7 +276,8 @@ def is_foreign(item: Any) -> bool:
     """Whether `item` shares its memory through one of the protocols of `map_buffer`."""
     if isinstance(item, (Tensor, np.ndarray)):
         return False
-    return hasattr(item, "__cuda_array_interface__") or hasattr(item, "__dlpack__")
+    shares = hasattr(item, "__cuda_array_interface__") or hasattr(item, "__dlpack__")
+    return shares and not library_of(item)  # a column's nulls lie apart from its memory
 
 
 def readable(item: Any, name: str) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tritonops._core.atomic import uninterrupted
 from tritonops._core.checks import check_storage
+from tritonops._runtime.atomic import uninterrupted
 from tritonops._tensors.checks import check_tensor
 
 _groups = WeakIdKeyDictionary()  # for each tensor that shares its gradient, its `_Group`

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tritonops._core.checks import check_storage
+from tritonops._core.columns import dataset_columns, is_hugging_face_dataset
 from tritonops._core.convert import Convert
 from tritonops._runtime.internals import pytree
 from tritonops._tensors.foreign import readable
@@ -29,10 +30,24 @@ def _is_numbers(value: Any) -> bool:
     return isinstance(value[0], (Number, np.generic)) or _is_numbers(value[0])
 
 
+def flatten_with_paths(nest: Any, name: str, is_leaf: Any = None) -> tuple[list[Any], Any]:
+    """As torch's, but any mapping or Hugging Face `Dataset`, at any depth, becomes a dict."""
+    pairs, structure = pytree.tree_flatten_with_path(nest, is_leaf)
+    values = [value for _, value in pairs]
+    opened = [x if isinstance(x, (torch.Tensor, np.ndarray)) else _opened(x, name) for x in values]
+    if all(new is old for new, old in zip(opened, values)):
+        return pairs, structure
+    return flatten_with_paths(structure.unflatten(opened), name, is_leaf)
+
+
+def _opened(value: Any, name: str) -> Any:
+    if is_hugging_face_dataset(value):
+        return dataset_columns(value, name)
+    return dict(value) if isinstance(value, Mapping) else value
+
+
 def flatten(nest: Any, name: str) -> Fields:
-    if isinstance(nest, Mapping) and not isinstance(nest, dict):
-        nest = dict(nest)
-    pairs, structure = pytree.tree_flatten_with_path(nest, _is_numbers)
+    pairs, structure = flatten_with_paths(nest, name, _is_numbers)
     if not pairs:
         raise ValueError(f"{name} is empty; give at least one tensor or array")
     paths = [path for path, _ in pairs]
@@ -98,7 +113,7 @@ def option_per_field(nest: Any, fields: Fields, kind: type = Convert, name: str 
     """Each field's `kind` or None, from a nest that mirrors the fields' and may leave some out."""
     result: list[Any] = [None] * len(fields.names)
     places = {_keys(path): i for i, path in enumerate(fields.paths)}
-    for path, value in pytree.tree_flatten_with_path(nest)[0]:
+    for path, value in flatten_with_paths(nest, name)[0]:
         where = (name or kind.__name__.lower()) + pytree.keystr(path)
         if value is None:
             continue

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from tritonops._core.atomic import commit
-from tritonops._core.checks import whole_number
+from tritonops._core.checks import warn_of_no_effect, whole_number
 from tritonops._core.dtypes import element
 from tritonops._core.host import as_tensor
 from tritonops._core.memory import allocating
@@ -19,6 +18,7 @@ from tritonops._ops.label_cache.reference import whole_labels
 from tritonops._ops.label_cache.state import BAD_ROW, FILLED, LABEL_LIMIT, MAX_NEGATIVES
 from tritonops._ops.read.gather import gather_rows
 from tritonops._ops.sampling.random import resolve_seed
+from tritonops._runtime.atomic import commit
 from tritonops._runtime.backend import on_host
 from tritonops._runtime.internals import disable_compiler, mark_static
 from tritonops._runtime.prepared import MISS, PreparedCalls
@@ -227,6 +227,8 @@ class DataSequence(torch.nn.Module):
         return f"k={self.k}, cache_size={self.cache_size}, num_labels={self.num_labels}"
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "cache_size" and "cache" in vars(self):
+            return None if value == self.cache_size else warn_of_no_effect(self, name)
         if name != "label_start":
             return super().__setattr__(name, value)
         # `functional_call` swaps in a tensor for each key of the state dict, and refuses to replace

@@ -50,11 +50,12 @@ def rearranged(batch: Tensor, convert: Convert, working: torch.dtype) -> Tensor:
     rank = batch.dim()
     batch = batch.permute(_convert.axis_order(convert, rank))
     batch = batch if can_rearrange(batch.dtype) else batch.to(working)
+    batch = batch.flip(-2) if convert.flip_rows else batch
     if convert.channels is not None:
         dim = _convert.channel_axis(convert, rank)
         with torch.autocast(batch.device.type, enabled=False):
             batch = torch.stack([batch.select(dim, channel) for channel in convert.channels], dim)
-    return batch.flip(-2) if convert.flip_rows else batch
+    return batch
 
 
 def normalised(batch: Tensor, convert: Convert, mean: Any, std: Any) -> Tensor:

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tritonops._core.convert import axis_order, working_dtype
 from tritonops._core.layout import Layout
 from tritonops._ops.copy.converting import convert_gradient
-from tritonops._ops.images.recipe import Recipe, encode_recipes, fitted
+from tritonops._ops.images.recipe import Recipe, encode_recipes
+from tritonops._ops.images.resizing import resizing_gradient
 
 
 def recipe_gradient(grad: Tensor, source: Layout, recipe: Recipe) -> Tensor:
@@ -21,14 +20,7 @@ def recipe_gradient(grad: Tensor, source: Layout, recipe: Recipe) -> Tensor:
         return grad
     if convert.size:
         image = [source.shape[dim] for dim in axis_order(convert, len(source.shape))[-2:]]
-        (height, top), (width, left) = fitted(convert, *image)
-        bottom, right = convert.size[0] - height - top, convert.size[1] - width - left
-        planes = grad.to(working_dtype(convert, source.dtype)).flatten(0, -3)[:, None]
-        planes = F.pad(planes, (-left, -right, -top, -bottom))
-        planes = torch.ops.aten.upsample_bilinear2d_backward(
-            planes, [height, width], [planes.shape[0], 1, *image], False
-        )
-        grad = planes.reshape(*grad.shape[:-2], *image)
+        grad = resizing_gradient(grad.to(working_dtype(convert, source.dtype)), convert, image)
     return convert_gradient(grad, source, convert, recipe.std)
 
 

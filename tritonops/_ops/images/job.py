@@ -1,5 +1,6 @@
 """The unit of all reading: some rows of one tensor, through a recipe."""
 
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,11 +9,14 @@ from torch import Tensor
 
 from tritonops._core.arrays import numpy_view
 from tritonops._core.dtypes import indexable
-from tritonops._core.layout import Layout
-from tritonops._ops.copy.row_index import select_rows, torch_index
+from tritonops._core.layout import Layout, allocate, dense
+from tritonops._ops.copy.row_index import check_below, check_index, select_rows, torch_index
 from tritonops._ops.images.on_cpu import augment_on_cpu
 from tritonops._ops.images.recipe import Recipe
 from tritonops._ops.images.reference import apply_recipe
+
+# Where a recipe makes samples smaller, torch takes only about this much of the source at once.
+_PART_ELEMENTS = 2**22
 
 
 class Selection(NamedTuple):
@@ -27,22 +31,45 @@ class Selection(NamedTuple):
     on_host: bool = False  # NumPy may read the tensors
 
     def read(self, source: Tensor, recipe: Recipe) -> Tensor:
-        """`recipe(source[indices])` in plain torch, in new memory."""
-        index = torch_index(self.indices)
-        index = index.clamp(min=0) if self.lenient else index
+        """`recipe(source[indices])` in plain torch."""
+        count = (source if self.indices is None else self.indices).shape[0]
+        convert, augment = recipe.convert, recipe.augment
+        shrinks = (convert and (convert.size or convert.channels)) or (augment and augment.crop)
+        if not shrinks or isinstance(count, torch.SymInt):
+            return self._part(source, recipe, 0)
+        step = max(_PART_ELEMENTS // max(prod(source.shape[1:]), 1), 1)
+        first = self._part(source, recipe, 0, step)
+        if count <= step:
+            return first
+        order = convert.memory_format if convert else torch.contiguous_format
+        batch = allocate(dense((count, *first.shape[1:]), first.dtype, first.device, order))
+        batch[:step] = first
+        for start in range(step, count, step):
+            batch[start : start + step] = self._part(source, recipe, start, start + step)
+        return batch
+
+    def _part(self, source: Tensor, recipe: Recipe, start: int, stop: int | None = None) -> Tensor:
+        """Of the samples from `start` up to `stop`, or of all."""
+        if self.indices is None:
+            return self.finish(source if stop is None else source[start:stop], recipe, start)
+        check_index([], self.indices)
+        part = self if stop is None else self._replace(indices=self.indices[start:stop])
+        index = torch_index(part.indices.clamp(min=0) if self.lenient else part.indices)
         if not (self.on_host and recipe.augment):
-            return self.finish(select_rows(source, index), recipe)
-        positions = np.arange(len(index)) // self.sharing + self.first
+            return part.finish(select_rows(source, index), recipe, start)
+        check_below(index, len(source))  # NumPy would count a negative row from the end
+        positions = np.arange(start, start + len(index)) // self.sharing + self.first
         rows = numpy_view(index)
-        return self._cleared(
+        return part._cleared(
             augment_on_cpu(source, rows, recipe, self.generator, positions, self.stream)
         )
 
-    def finish(self, rows: Tensor, recipe: Recipe) -> Tensor:
-        """The same for rows that are gathered already, which it may change."""
+    def finish(self, rows: Tensor, recipe: Recipe, start: int = 0) -> Tensor:
+        """For rows that are gathered already, which it may change, from sample `start` on."""
         positions = None
         if recipe.augment:
-            positions = torch.arange(len(rows), device=rows.device) // self.sharing + self.first
+            samples = torch.arange(start, start + len(rows), device=rows.device)
+            positions = samples // self.sharing + self.first
         return self._cleared(apply_recipe(rows, recipe, self.generator, positions, self.stream))
 
     def _cleared(self, batch: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """All that happens to one field's samples, and how that passes through an operator's schema."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from tritonops._core.augment import (
     augmented,
     decode_augment,
     encode_augment,
+    warn_of_interleaved,
 )
 from tritonops._core.convert import (
     Convert,
@@ -66,6 +68,26 @@ def recipe_of(convert: Convert | None, augment: Augment | None) -> Recipe:
     return Recipe(convert, augment, *((convert.mean, convert.std) if convert else ()))
 
 
+def check_augments(
+    names: Sequence[str], batches: Sequence[Layout], recipes: Sequence[Recipe]
+) -> None:
+    """Warn of Augments that may not do what was meant to these fields of a loader or a buffer."""
+    cropped: dict[Augment, tuple[str, Any]] = {}
+    for name, batch, (convert, augment, *_) in zip(names, batches, recipes):
+        if augment:
+            warn_of_interleaved(convert, batch.shape[1:], name)
+        if augment and augment.crop:
+            turned = convert is not None and convert.layout == "HWC"
+            image = (convert and convert.size) or tuple(batch.shape[-2 - turned :][:2])
+            first, size = cropped.setdefault(augment, (name, image))
+            if size != image:
+                warnings.warn(
+                    f"{first} and {name} have one crop, but images of {size} and {image}, so their "
+                    "windows show different places; give their Converts one size",
+                    stacklevel=2,
+                )
+
+
 def encode_recipes(converts: Sequence[Convert | None], augments: Sequence[Augment | None]) -> str:
     """One text for all fields. Without an Augment it is that of their Converts."""
     return ";".join(
@@ -111,7 +133,8 @@ def fitted(convert: Convert, height: int, width: int) -> list[tuple[int, int]]:
     assert convert.size
     rows, columns = scaled = convert.size
     if convert.fit != "stretch":
-        if (height * columns >= width * rows) == (convert.fit == "letterbox"):
+        excess = height * columns - width * rows  # positive for an image that is taller
+        if excess >= 0 if convert.fit == "letterbox" else excess < 0:
             scaled = rows, max((2 * width * rows + height) // (2 * height), 1)
         else:
             scaled = max((2 * height * columns + width) // (2 * width), 1), columns

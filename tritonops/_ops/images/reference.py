@@ -3,14 +3,14 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tritonops._core.augment import Augment
 from tritonops._core.convert import Convert, working_dtype
 from tritonops._core.dtypes import BITS
 from tritonops._ops.copy.converting import normalised, rearranged
-from tritonops._ops.images.recipe import CROP, CUTOUT, SHIFT, STREAM_BITS, WORDS, Recipe, fitted
+from tritonops._ops.images.recipe import CROP, CUTOUT, SHIFT, STREAM_BITS, WORDS, Recipe
+from tritonops._ops.images.resizing import resized
 from tritonops._ops.sampling.random import random_bits, stream_key
 
 
@@ -77,15 +77,7 @@ def arranged(batch: Tensor, convert: Convert) -> Tensor:
     floats = convert.dtype.is_floating_point or batch.is_floating_point()
     working = working_dtype(convert, batch.dtype) if floats else torch.int64
     batch = rearranged(batch, convert, working)
-    if convert.size is None:
-        return batch
-    (height, top), (width, left) = fitted(convert, *batch.shape[-2:])
-    planes = batch.to(working).flatten(0, -3)[:, None]
-    planes = F.interpolate(planes, (height, width), mode="bilinear")
-    if convert.fit != "stretch":  # a negative margin cuts
-        bottom, right = convert.size[0] - height - top, convert.size[1] - width - left
-        planes = F.pad(planes, (left, right, top, bottom))
-    return planes.reshape(*batch.shape[:-2], *convert.size)
+    return resized(batch, convert, working) if convert.size else batch
 
 
 def zeroed(batch: Tensor, where: Tensor) -> Tensor:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from tritonops._core.arrays import numpy_view
-from tritonops._core.atomic import commit
 from tritonops._core.checks import check_storage
-from tritonops._ops.label_cache.reference import whole_ids, whole_labels
+from tritonops._ops.label_cache.reference import COMPARED_IDS, whole_ids, whole_labels
 from tritonops._ops.label_cache.state import CLOCK, FILLED, LABEL_LIMIT
 from tritonops._ops.sampling.random import TICK, random_bits, signed, stream_key
+from tritonops._runtime.atomic import commit
 
 Array = np.ndarray[Any, Any]
 
@@ -189,6 +189,9 @@ def _insertion(arrays: _Arrays, label: Array) -> tuple[Array, _Arrivals, list[An
 
 def _find(cached_ids: Array, counts: Array, label: Array, ids: Array) -> Array:
     """The entry of the cached item with each row's label and id, or -1."""
+    if len(ids) > (step := max(COMPARED_IDS // cached_ids.shape[1], 1)):
+        parts = (slice(start, start + step) for start in range(0, len(ids), step))
+        return np.concatenate([_find(cached_ids, counts, label[x], ids[x]) for x in parts])
     same = cached_ids.take(label, 0) == ids[:, None]
     place = same.argmax(1)  # the places in use come first
     found = same[np.arange(len(ids)), place] & (place < counts[label])

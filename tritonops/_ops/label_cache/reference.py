@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritonops._core.atomic import commit
 from tritonops._core.dtypes import indexable
 from tritonops._ops.label_cache.state import BAD_ROW, CLOCK, FILLED, LABEL_LIMIT, SEED
 from tritonops._ops.sampling.random import TICK, random_bits, stream_key
+from tritonops._runtime.atomic import commit
 
+COMPARED_IDS = 2**20  # at once, which bounds the memory of a search
 Write = tuple[Any, ...]  # as `commit` takes it
 
 
@@ -136,8 +137,10 @@ def _find(cached_ids: Tensor, counts: Tensor, label: Tensor, ids: Tensor) -> Ten
     """The ticket of the cached item with each row's label and id, or -1."""
     size, count = cached_ids.shape[1], counts[label].where(label >= 0, 0)
     place = torch.arange(size, device=label.device)
-    same = (cached_ids[label] == ids[:, None]) & (place < count[:, None])
-    found = place.where(same, -1).amax(1)
+    found, step = torch.empty_like(label), max(COMPARED_IDS // size, 1)
+    for some in (slice(start, start + step) for start in range(0, len(label), step)):
+        same = (cached_ids[label[some]] == ids[some, None]) & (place < count[some, None])
+        found[some] = place.where(same, -1).amax(1)
     return torch.where(found >= 0, count - 1 - (count - 1 - found) % size, -1)
 
 

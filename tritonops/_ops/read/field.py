@@ -35,7 +35,11 @@ class Field(ABC):
         self.tensors, self.options = list(tensors), options
 
     def __init_subclass__(cls) -> None:
-        _KINDS[cls.__name__] = cls
+        if _KINDS.setdefault(cls.__name__, cls) is not cls:
+            raise TypeError(f"there is a kind of field called {cls.__name__} already")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return field_of_kind, (type(self).__name__, self.tensors, self.options)
 
     @classmethod
     def of(cls, tensors: Sequence[Any], options: tuple[Any, ...]) -> Self:
@@ -56,6 +60,16 @@ class Field(ABC):
     def read(self, rows: Selection, recipe: Recipe) -> list[Tensor]:
         """The same in plain torch."""
 
+    def check(self, name: str) -> None:  # noqa: B027
+        """Raise for bad values in `tensors`. A loader calls it once, and it may wait."""
+
+    def describe(self, count: int) -> str:
+        """What a loader's state must agree on, if it has `count` of the rows."""
+        first, *rest = self.tensors
+        shapes = [(count, *first.shape[1:]), *(tuple(x.shape) for x in rest)]
+        text = ", ".join(f"{x.dtype} of shape {shape}" for x, shape in zip(self.tensors, shapes))
+        return text if type(self) is Dense else f"{type(self).__name__}{self.options}: {text}"
+
     def value(self, *outs: Tensor) -> Any:
         """What stands for the field in a batch."""
         return outs if self.outputs > 1 else outs[0]
@@ -75,6 +89,11 @@ class Dense(Field):
         return [rows.read(self.tensors[0], recipe)]
 
 
+def field_of_kind(kind: str, tensors: Sequence[Any], options: tuple[Any, ...]) -> Field:
+    """Pickles name this function, and no class."""
+    return _KINDS[kind].of(tensors, options)
+
+
 def encode_kinds(fields: Sequence[Field]) -> str:
     """What an operator needs beside the fields' tensors. It is empty if all are dense."""
     if all(type(field) is Dense for field in fields):
@@ -86,7 +105,7 @@ def decode_fields(tensors: Sequence[Any], kinds: str) -> list[Field]:
     if not kinds:
         return [Dense([tensor]) for tensor in tensors]
     left = iter(tensors)
-    return [_KINDS[kind].of([*islice(left, n)], options) for kind, n, options in _parsed(kinds)]
+    return [field_of_kind(kind, [*islice(left, n)], how) for kind, n, how in _parsed(kinds)]
 
 
 _parsed = lru_cache(maxsize=256)(ast.literal_eval)

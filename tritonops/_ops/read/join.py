@@ -12,7 +12,7 @@ from tritonops._core.checks import check_alike
 from tritonops._core.layout import Layout
 from tritonops._ops.copy.strided import cast_gradient, castable
 from tritonops._ops.images.gradient import for_tangents, recipe_gradient
-from tritonops._ops.images.job import Job
+from tritonops._ops.images.job import Job, Selection
 from tritonops._ops.images.recipe import Recipe, decode_recipes
 from tritonops._ops.images.reference import apply_recipe
 from tritonops._ops.read.field import Dense
@@ -58,9 +58,9 @@ def _result(items: Layouts, sample_dims: int, text: str, statistics: Any) -> Lay
 def _reference(items: Tensors, sample_dims: int, text: str, statistics: Any) -> Tensor:
     batches, (recipe,) = _batches(items, sample_dims), decode_recipes(text, statistics, 1)
     if recipe.convert and len(batches) == 1:
-        return apply_recipe(batches[0], recipe)
+        return Selection().read(batches[0], recipe)
     if _resizes(recipe) or any(batch.dtype != batches[0].dtype for batch in batches):
-        batches, recipe = [apply_recipe(batch, recipe) for batch in batches], Recipe()
+        batches, recipe = [Selection().read(batch, recipe) for batch in batches], Recipe()
     with torch.autocast(items[0].device.type, enabled=False):
         return apply_recipe(torch.cat(batches), recipe)
 

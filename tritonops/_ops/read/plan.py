@@ -11,7 +11,12 @@ from tritonops._core.checks import check_alike
 from tritonops._core.dtypes import is_indexable
 from tritonops._core.layout import Layout, dense
 from tritonops._ops.copy.converting import can_rearrange, convert_on_cpu, kernels_can_convert
-from tritonops._ops.copy.row_index import check_below, check_range, plan_check_of_empty_rows
+from tritonops._ops.copy.row_index import (
+    check_below,
+    check_index,
+    check_range,
+    plan_check_of_empty_rows,
+)
 from tritonops._ops.images.job import Job, Selection
 from tritonops._ops.images.recipe import Recipe
 from tritonops._ops.read.field import Dense, Field
@@ -72,6 +77,7 @@ def run_jobs(call: Call, jobs: Sequence[Job]) -> None:
     for job in jobs:
         dst, src, rows, recipe = job
         if rows.indices and not rows.lenient:
+            check_index([src], rows.indices)
             plan_check_of_empty_rows(call, [src], rows.indices)
         if not kernels_can_convert(src.dtype, recipe.convert):
             raw = call.allocate(dense((dst.shape[0], *src.shape[1:]), src.dtype, src.device))

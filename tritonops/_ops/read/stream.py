@@ -5,6 +5,7 @@ from typing import Any
 from tritonops._ops.images.job import Selection
 from tritonops._ops.read.gather import gather_span, reads_of
 from tritonops._ops.read.plan import plan_reads, results
+from tritonops._ops.sampling.random import take_back
 from tritonops._ops.sampling.stream import (
     WALK,
     Walk,
@@ -19,11 +20,19 @@ from tritonops._runtime.library import Composite
 _ROWS_AHEAD = 2**13  # on the CPU: they and their temporaries stay in its cache
 
 
+def _read(rows: Any, steps: Any, fields: Any, text: str, means: Any, words: Any, kinds: str) -> Any:
+    try:
+        return gather_span.call(fields, rows, 0, rows.shape[0], text, means, words, kinds)
+    except BaseException:
+        take_back(words)
+        steps.sub_(1)
+        raise
+
+
 def _apart(
     fields: Any, text: str, statistics: Any, kinds: str, words: Any, steps: Any, *walk: Any
 ) -> Any:
-    rows = draw_next(words, steps, *walk)
-    return gather_span.call(fields, rows, 0, rows.shape[0], text, statistics, words, kinds)
+    return _read(draw_next(words, steps, *walk), steps, fields, text, statistics, words, kinds)
 
 
 def _plan(
@@ -44,8 +53,7 @@ def _on_cpu(
     """The stream holds its own prepared calls, so these always have the same tables."""
     steps, walk = rest[0], Walk(*rest[1:])
     rows = call.torch(drawing_ahead(_ROWS_AHEAD), words, steps, walk)
-    reading = text, statistics, words, kinds
-    return call.torch(gather_span.call, fields, rows, 0, walk.batch_size, *reading)
+    return call.torch(_read, rows, steps, fields, text, statistics, words, kinds)
 
 
 NEXT_BATCH = Composite(

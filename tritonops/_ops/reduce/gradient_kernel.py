@@ -64,7 +64,7 @@ def max_abs_grad_kernel(
     while start < end:
         _write_tile(out, x, live, values, reduced, start, end, TILE, X_TILE)
         start += TILE.reduced.block
-    if TILE.unaligned:
+    if TILE.partial:
         if program % splits == splits - 1:  # the positions after the last whole vector
             _write_tile(out, x, live, values, reduced, whole, reduced.size, TILE, X_TILE)
 

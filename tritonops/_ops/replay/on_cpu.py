@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from tritonops._core.arrays import dense_view, numpy_view
-from tritonops._core.atomic import commit
 from tritonops._core.layout import Layout
 from tritonops._ops.replay.draw.runs_on_cpu import descend_to_old
 from tritonops._ops.replay.fields import NEXT_OBS, OBS, Source, decode_stacks, homes, infinity_bits
@@ -40,6 +39,7 @@ from tritonops._ops.replay.state import (
 from tritonops._ops.sampling.random import TICK, random_bits, signed, stream_key
 from tritonops._ops.sampling.sum_tree import Writes
 from tritonops._ops.sampling.sum_tree_on_cpu import HostTree
+from tritonops._runtime.atomic import commit
 
 Array = Any
 Arrays = Sequence[Array]

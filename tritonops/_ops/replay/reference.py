@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritonops._core.atomic import commit
 from tritonops._core.dtypes import BITS, indexable
 from tritonops._ops.replay.fields import NEXT_OBS, OBS, decode_stacks
 from tritonops._ops.replay.state import (
@@ -42,6 +41,7 @@ from tritonops._ops.replay.state import (
 from tritonops._ops.sampling import sum_tree
 from tritonops._ops.sampling.random import TICK, random_bits, stream_key
 from tritonops._ops.sampling.sum_tree import FAN, FRACTION_BITS, Writes
+from tritonops._runtime.atomic import commit
 
 Tensors = Sequence[Tensor]
 

@@ -21,6 +21,7 @@ from tritonops._ops.replay import reference
 from tritonops._ops.replay.fields import REST, sources
 from tritonops._ops.replay.on_cpu import KeptViews
 from tritonops._ops.replay.state import Draws, Ledger, Request
+from tritonops._ops.sampling.random import take_back
 from tritonops._runtime.backend import HAS_TRITON, on_host
 from tritonops._runtime.call import Call, TorchStep
 from tritonops._runtime.library import Composite, Operator
@@ -142,7 +143,11 @@ class _Sampling(NamedTuple):
 def _sample(*args: Any) -> tuple[Tensors, Tensors]:
     asked = _Sampling.of(args)
     drawn = draw_steps(asked.ledger, asked.state, *asked.request)
-    return _read(*asked.reading(drawn[0])), asked.given(drawn)
+    try:
+        return _read(*asked.reading(drawn[0])), asked.given(drawn)
+    except BaseException:
+        take_back(asked.state)
+        raise
 
 
 def _plan_sample(call: Call, *args: Any) -> tuple[Layouts, Layouts]:
@@ -171,12 +176,18 @@ def _sample_on_cpu(call: Call, *args: Any) -> TorchStep | None:
     fields = sources(stores, request.frames, observations, next_obs, stacks)
     views = KeptViews(ledger, stores, request.frames, observations, stacks)
 
-    def sample(outs: Tensors, drawn: Tensors, ledger: Any, stores: Any, *how: Any) -> Any:
+    def sample(
+        outs: Tensors, drawn: Tensors, ledger: Any, stores: Any, state: Tensor, request: Request
+    ) -> Any:
         buffer = views.of(ledger, stores)
-        rows, missing = buffer.draw(drawn, *how)
-        buffer.read(outs, fields, rows)
-        for i, recipe in converted:
-            outs[i] = apply_recipe(outs[i], recipe)
+        rows, missing = buffer.draw(drawn, state, request)
+        try:
+            buffer.read(outs, fields, rows)
+            for i, recipe in converted:
+                outs[i] = apply_recipe(outs[i], recipe)
+        except BaseException:
+            take_back(state)
+            raise
         for out in outs if missing is not None else ():
             numpy_view(out)[missing] = 0
         return outs, drawn

@@ -34,6 +34,11 @@ def resolve_seed(seed: Any) -> int:
         raise TypeError(f"seed is {seed!r}; give an integer or None") from None
 
 
+def take_back(generator: torch.Tensor) -> None:
+    """Undo the clock's last tick, for a call that drew and then failed."""
+    generator[1:2].sub_(TICK)
+
+
 def _fold(bits: torch.Tensor, shift: int) -> torch.Tensor:
     return bits ^ ((bits >> shift) & ((1 << (64 - shift)) - 1))  # `>>` copies the sign bit
 

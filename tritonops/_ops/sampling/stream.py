@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from tritonops._core.arrays import numpy_view
-from tritonops._core.atomic import commit
 from tritonops._core.layout import Layout, dense
 from tritonops._ops.sampling import draws, draws_on_cpu
 from tritonops._ops.sampling.draws import BLOCK, check_vectors
 from tritonops._ops.sampling.random import TICK
 from tritonops._ops.sampling.shuffle import in_passes
+from tritonops._runtime.atomic import commit
 from tritonops._runtime.backend import HAS_TRITON
 from tritonops._runtime.call import Call, TorchStep, pointer
 from tritonops._runtime.library import Operator

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from tritonops._core.arrays import numpy_view
-from tritonops._core.atomic import commit
 from tritonops._core.checks import check_alike, check_broadcast, check_writable
 from tritonops._core.dtypes import indexable
 from tritonops._core.layout import Layout, is_contiguous
@@ -21,6 +20,7 @@ from tritonops._ops.copy.row_index import (
     take_index,
 )
 from tritonops._ops.copy.strided import castable, plan_clone
+from tritonops._runtime.atomic import commit
 from tritonops._runtime.backend import HAS_TRITON
 from tritonops._runtime.call import Call, TorchStep
 from tritonops._runtime.library import Operator

@@ -1,5 +1,6 @@
 """A loader's options, ranks and position, and the order of rows that follows from them."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
 from typing import Any, Generic, Self, TypeVar
@@ -9,7 +10,13 @@ import torch
 from tritonops._core.checks import whole_number
 from tritonops.data._loader.batching import Batching, done_per_rank, recounted
 from tritonops.data._loader.cursor import Cursor, Listed, Start
-from tritonops.data._loader.indices import can_repeat, check_epoch, epoch_of, read_sampler
+from tritonops.data._loader.indices import (
+    can_repeat,
+    check_epoch,
+    check_ranks,
+    epoch_of,
+    read_sampler,
+)
 from tritonops.data._loader.order import Order, drawn_order, listed_order, plain_order
 from tritonops.data._loader.ranks import first_ranks_seed, in_group, place_in_world
 from tritonops.data._loader.samplers import DeviceSampler
@@ -111,6 +118,12 @@ class Epochs:
         if self._sampler is None:
             return plain_order(share, self._batching(), self.shuffle, seed, epoch)
         if not self._lists_rows:
+            if not len(self):
+                warnings.warn(
+                    f"the epoch is empty: sampler has too few rows for {self.world_size} batch(es) "
+                    f"of {self.batch_size}; lower batch_size, or use stream()",
+                    stacklevel=2,
+                )
             return drawn_order(share, self._batching(), self._sampler, seed, epoch)
         rows = self._read_sampler(epoch).rows
         return listed_order(share, Batching(len(rows), self.batch_size, self.drop_last, 0, 1), rows)
@@ -122,6 +135,7 @@ class Epochs:
             due = start.following if start.restored else epoch
             check_epoch(self._sampler, epoch, expected=(due, self._sampler_epoch))
             listed = Listed(epoch, read_sampler(self._sampler, epoch, len(self._table)))
+            check_ranks(self._sampler, len(listed.rows), len(self._table), self.world_size)
             cursor = self._cursor._replace(listed=listed)
             self._cursor, self._sampler_epoch = cursor, epoch_of(self._sampler)
         return listed

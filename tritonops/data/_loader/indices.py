@@ -21,6 +21,9 @@ _MOST_ROWS, _MOST_PASSES = 2**22, 16
 def read_indices(name: str, given: Any, length: int) -> Tensor:
     """A checked int64 copy on the host. Negative numbers count from the end of `length` rows."""
     if isinstance(given, range):
+        ends = sorted((given[0], given[-1])) if given else (0, 0)
+        if ends[0] < -length or ends[1] >= length:
+            raise IndexError(f"{name} is {given}, which is out of range for {length} rows")
         given = np.arange(given.start, given.stop, given.step)
     elif not isinstance(given, LISTS) and not hasattr(given, "__array__"):
         check_iterable(name, given)
@@ -38,6 +41,12 @@ def read_indices(name: str, given: Any, length: int) -> Tensor:
         place = int(outside.byte().argmax())
         raise IndexError(
             f"{name}[{place}] is {values[place].item()}, which is out of range for {length} rows"
+        )
+    if len(rows) == length > 2 and 0 <= rows.min() < rows.max() == 1:
+        warnings.warn(
+            f"{name} has a 0 or a 1 for each row, and is read as row numbers; if it is a mask, "
+            "give np.flatnonzero(mask)",
+            stacklevel=4,
         )
     return rows.remainder_(length)
 
@@ -111,5 +120,17 @@ def check_epoch(sampler: Any, epoch: int, expected: tuple[int | None, ...]) -> N
         warnings.warn(
             f"sampler was set to epoch {told}, but the loader gives it its own, {epoch}; "
             "call set_epoch on the loader instead",
+            stacklevel=2,
+        )
+
+
+def check_ranks(sampler: Any, count: int, length: int, world_size: int) -> None:
+    """Warn if `sampler` seems to give every rank all `length` rows, and not its share."""
+    deals = any(hasattr(sampler, name) for name in ("rank", "num_replicas"))
+    if world_size > 1 and count >= length and not deals:
+        warnings.warn(
+            f"sampler gave this rank {count} rows of {length}, but does not seem to know of the "
+            f"{world_size} ranks, which may all get the same rows; give one that deals them out, "
+            "such as DistributedSampler, or world_size=1",
             stacklevel=2,
         )

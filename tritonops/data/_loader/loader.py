@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from tritonops._core.checks import whole_number
+from tritonops._core.checks import warn_of_no_effect, whole_number
 from tritonops._ops.sampling.random import resolve_seed
 from tritonops.data._loader.cursor import Start
 from tritonops.data._loader.dataset import read_dataset
@@ -96,8 +96,7 @@ class DeviceDataLoader(Epochs):
         self._seed_is_local = seed is None and draws
         self.seed = resolve_seed(None if self._seed_is_local else seed or 0)
         self._sampler_epoch = epoch_of(sampler)
-        if sampler is not None and self.shuffle:
-            raise ValueError("sampler and shuffle=True exclude each other; give one of them")
+        _check_shuffle(sampler, shuffle)
         if self._lists_rows:
             check_sampler(sampler, self._shard, len(table))
         else:
@@ -259,8 +258,27 @@ class DeviceDataLoader(Epochs):
         batch = self._table.collated(items, self.device)
         return self.transform(batch) if self.transform else batch
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name[0] == "_" or "_sampler_epoch" not in vars(self):  # or it is being made
+            pass
+        elif name == "seed":
+            value = resolve_seed(value)
+        elif name == "shuffle":
+            _check_shuffle(self._sampler, value)
+        elif name == "device":
+            same = torch.empty(0, device=value).device == self.device
+            return None if same else warn_of_no_effect(self, name)
+        elif name in ("convert", "augment", "indices", "shard", "sampler"):
+            warn_of_no_effect(self, name)
+        return super().__setattr__(name, value)
+
     def __getstate__(self) -> dict[str, Any]:
         return to_pickle(self)
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         vars(self).update(from_pickle(loader_pickle(pickled)))
+
+
+def _check_shuffle(sampler: Any, shuffle: bool) -> None:
+    if sampler is not None and shuffle:
+        raise ValueError("sampler and shuffle=True exclude each other; give one of them")

@@ -180,12 +180,13 @@ class LabelSampler(DeviceSampler):
         if isinstance(labels, Tensor):
             dtype = torch.float64 if labels.is_floating_point() else labels.dtype
             labels = checked_tensor(labels, "labels").to("cpu", dtype, copy=True).numpy()
-        values = as_array(labels)
+        values = as_array(labels, "labels")
+        if values.dtype.kind in "US" and isinstance(labels, (list, tuple)):
+            _refuse_nan(np.array(labels, object))  # among strings it would become "nan"
         _check_vector("labels", values)
         whole_number("the length of labels", len(values), 1, MOST_SHUFFLED)
         try:
-            if (missing := values != values).any():
-                raise ValueError(f"labels[{missing.argmax()}] is NaN; every row needs a label")
+            _refuse_nan(values)
             _, self._labels, self._counts = np.unique(
                 values, return_inverse=True, return_counts=True
             )
@@ -247,6 +248,11 @@ def _with_replacement(plain: Batching, num_samples: int) -> Batching:
     if num_samples < plain.world_size:
         raise ValueError(f"num_samples is {num_samples}, too few for {plain.world_size} ranks")
     return plain._replace(rows=num_samples)
+
+
+def _refuse_nan(labels: Array) -> None:
+    if (missing := labels != labels).any():
+        raise ValueError(f"labels[{missing.argmax()}] is NaN; every row needs a label")
 
 
 def _check_vector(name: str, values: Array) -> None:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tritonops._core.atomic import commit
 from tritonops._core.checks import read_version, whole_number
 from tritonops._ops.images.recipe import statistics_on
 from tritonops._ops.read.stream import NEXT_BATCH
 from tritonops._ops.sampling.random import TICK, resolve_seed, stream_key
 from tritonops._ops.sampling.stream import Walk
+from tritonops._runtime.atomic import commit
 from tritonops._runtime.internals import mark_static
 from tritonops._tensors.lasting import lasting_copy
 from tritonops.data._loader.epochs import Epochs

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from operator import index
 from typing import Any
@@ -10,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset, TensorDataset
 
-from tritonops._core.augment import Augment, warn_of_interleaved
+from tritonops._core.augment import Augment
+from tritonops._core.columns import dataset_columns, is_hugging_face_dataset
 from tritonops._core.convert import Convert, statistics_of
 from tritonops._core.dtypes import element
 from tritonops._core.layout import layout_of
 from tritonops._core.memory import allocating
 from tritonops._ops.copy.row_index import select_rows
-from tritonops._ops.images.recipe import encode_recipes, recipe_of, statistics_on
+from tritonops._ops.images.recipe import check_augments, encode_recipes, recipe_of, statistics_on
 from tritonops._ops.read.field import Dense, Field, encode_kinds
 from tritonops._ops.read.gather import gather_span
 from tritonops._runtime.internals import pytree
@@ -27,7 +29,6 @@ from tritonops.data._collate import collate
 from tritonops.data._fields import (
     Fields,
     builder,
-    describe,
     flatten,
     lists_of_rows,
     option_per_field,
@@ -60,7 +61,8 @@ class Table(Dataset[Any]):
         self.text = encode_recipes(converts, augments)
         self.statistics = statistics_of(converts) or None
         self.gather = gather_span.prepared().call
-        self.build = self.nest if self.kinds else builder(data.structure)
+        self.nest = partial(_nest, data)
+        self.build = self.nest if self.kinds else builder(data.structure)  # quicker, but not traced
 
     @staticmethod
     def of(nest: Any, *options: Any) -> "Table":
@@ -75,12 +77,6 @@ class Table(Dataset[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table.of, self.arguments()
-
-    def nest(self, outs: list[Tensor]) -> Any:
-        """The batch that a gather's results make. `build` is quicker, but cannot be traced."""
-        left = iter(outs)
-        values = [field.value(*islice(left, field.outputs)) for field in self.fields]
-        return self.data.structure.unflatten(values)
 
     def collated(self, items: Sequence[Any], device: torch.device) -> Any:
         """The batch of some of its items."""
@@ -110,9 +106,7 @@ class Table(Dataset[Any]):
 
     def describe(self) -> dict[str, str]:
         """The dtype and shape of each field, as a state gives them."""
-        firsts = (field.tensors[0][:1] for field in self.fields)
-        shapes = (describe(first.expand(len(self), *first.shape[1:])) for first in firsts)
-        return dict(zip(self.data.names, shapes))
+        return {name: x.describe(len(self)) for name, x in zip(self.data.names, self.fields)}
 
     def subset(self, positions: Tensor) -> "Table":
         """The table of these rows, which are in range. No field is copied."""
@@ -136,6 +130,12 @@ class Table(Dataset[Any]):
         return positions if self.indices is None else self.indices[positions]
 
 
+def _nest(data: Fields, outs: list[Tensor]) -> Any:
+    """The batch that a gather's results make."""
+    left = iter(outs)
+    return data.structure.unflatten([x.value(*islice(left, x.outputs)) for x in data.values])
+
+
 def make_table(data: Any, convert: Any, augment: Any, indices: Any, may_move: bool) -> Table:
     """Check a loader's `data`, `convert`, `augment` and `indices`. The data stays where it is."""
     subsets = [] if indices is None else [("indices", indices)]
@@ -147,7 +147,7 @@ def make_table(data: Any, convert: Any, augment: Any, indices: Any, may_move: bo
     fields = _fields_of(data) if isinstance(data, Fields) else _read(_columns(data, path))
     converts = option_per_field(convert, fields)
     table = Table(fields, converts, option_per_field(augment, fields, Augment))
-    recipes = map(recipe_of, converts, table.augments)
+    recipes = list(map(recipe_of, converts, table.augments))
     for name, field, recipe in zip(fields.names, table.fields, recipes):
         for tensor in field.tensors:
             element(tensor.dtype, f"the dtype of {name}")
@@ -158,8 +158,8 @@ def make_table(data: Any, convert: Any, augment: Any, indices: Any, may_move: bo
                 )
         planned = field.of(list(map(layout_of, field.tensors)), field.options)
         planned.results(1, recipe, name)
-        if type(field) is Dense and recipe.augment:
-            warn_of_interleaved(recipe.convert, field.tensors[0].shape[1:], name)
+        field.check(name)
+    check_augments(fields.names, [layout_of(x.tensors[-1]) for x in table.fields], recipes)
     for name, given in reversed(subsets):
         table = table.subset(read_indices(name, given, len(table)))
         if not len(table):
@@ -183,11 +183,8 @@ def _columns(data: Any, name: str) -> Any:
     if isinstance(data, TensorDataset):
         _check_plain(data, TensorDataset, f", or give {name}.tensors")
         return data.tensors
-    if hasattr(kind, "with_format"):
-        raise TypeError(
-            f"{name} is a Hugging Face {kind.__name__}; give the numeric columns of one split, as "
-            "data.with_format('numpy', columns=[...])[:], or use DeviceDataLoader.from_dataset"
-        )
+    if is_hugging_face_dataset(data):
+        return dataset_columns(data, name)
     # In a Subset, a list holds samples and not fields.
     if isinstance(data, Dataset) or (name != "data" and not hasattr(data, "shape")):
         raise TypeError(f"{name} is a {kind.__name__}; use DeviceDataLoader.from_dataset")

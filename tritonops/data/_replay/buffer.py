@@ -1,13 +1,14 @@
 """`ReplayBuffer`: experience that is stored, sampled and trained on without leaving the device."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from tritonops._core.atomic import commit
-from tritonops._core.checks import check_storage, whole_number
+from tritonops._checkpoint.owners import owned
+from tritonops._core.checks import check_storage, warn_of_no_effect, whole_number
 from tritonops._ops.replay.on_cpu import check_priorities
 from tritonops._ops.replay.state import (
     EMPTY,
@@ -19,6 +20,7 @@ from tritonops._ops.replay.state import (
     describe_faults,
 )
 from tritonops._ops.sampling.random import resolve_seed
+from tritonops._runtime.atomic import commit
 from tritonops._runtime.backend import on_host
 from tritonops._runtime.internals import mark_static
 from tritonops._runtime.prepared import MISS
@@ -36,6 +38,7 @@ from tritonops.data._replay_batches import Transitions, Windows
 
 _CPU = torch.device("cpu")
 _MOST_BETA = 4
+_ONLY_AT_FIRST = ("share_next_obs", "frame_stack", "priority_alpha", "convert", "augment", "seed")
 _PICKLED = ("device", "frame_stack", "convert", "augment", "state")  # less their underscore
 
 
@@ -111,6 +114,19 @@ class ReplayBuffer:
         self._storage: Storage | None = None
         self._calls: BufferCalls | None = None
         self._resumed = False  # the steps are where a saved state was, and none has come since
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_resumed" not in vars(self):  # it is being made
+            pass
+        elif name == "gamma":
+            value = inputs.bounded(name, value, 1)
+        elif name == "n_step":
+            value = whole_number(name, value, 1, self._options.steps)
+        elif name in ("capacity", "num_envs"):
+            return None if value == vars(self)[name] else warn_of_no_effect(self, name)
+        elif name in _ONLY_AT_FIRST:
+            warn_of_no_effect(self, name)
+        return super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """Its arguments and tensors, so that no private class is named."""
@@ -344,10 +360,14 @@ class ReplayBuffer:
     def check(self) -> None:
         """Raise `ValueError` if the GPU has met a bad value since the last check. Waits.
 
+        With shared observations it also warns if most steps do not follow one another.
+
         Example:
             >>> tritonops.data.ReplayBuffer(8).check()
         """
         faults = int(self._state[FAULTS])
+        if self._storage and self._options.frames:
+            inputs.warn_if_truncated(Ledger(*self._storage.ledger).flags, len(self))
         if not faults:
             return
         found = describe_faults(faults, self._storage.groups[0].names() if self._storage else [])
@@ -371,7 +391,7 @@ class ReplayBuffer:
             >>> tritonops.data.ReplayBuffer(8).state_dict()["options"]["steps"]
             8
         """
-        return make_state(self._options, self._state, self._storage, whole)
+        return owned(make_state(self._options, self._state, self._storage, whole), self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Become the saved buffer, or raise and stay as it is. Waits for the GPU.
@@ -432,7 +452,7 @@ class ReplayBuffer:
         _, next_obs, _, extras = nests
         if next_obs is None:
             raise TypeError("next_obs is None; give it, and share_next_obs=True to store it once")
-        if extras is not None and not isinstance(extras, dict):
+        if extras is not None and not isinstance(extras, Mapping):
             raise TypeError(f"extras is a {type(extras).__name__}; give a dict of fields")
         storage, frames = self._storage or self._new_storage(nests, lead), self._options.frames
         items = storage.take(nests, lead)

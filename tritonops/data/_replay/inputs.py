@@ -10,10 +10,11 @@ from torch import Tensor
 
 from tritonops._core.checks import whole_number
 from tritonops._core.dtypes import ELEMENTS
+from tritonops._ops.replay.state import TRUNCATED
 from tritonops._runtime.internals import pytree
 from tritonops._runtime.upload import upload
 from tritonops._tensors.foreign import readable
-from tritonops.data._fields import flatten, stack_rows
+from tritonops.data._fields import flatten, flatten_with_paths, stack_rows
 
 STEP_NAMES = ("reward", "terminated", "truncated", "keep")
 A_VALUE = "a value of the step"
@@ -34,8 +35,7 @@ def frames_of(frame_stack: Any) -> tuple[int, Any]:
     """The most frames in a field, and the nest of ints if it is not one number for all."""
     if not isinstance(frame_stack, (Mapping, tuple, list)):
         return whole_number("frame_stack", frame_stack, 1), None
-    nest = dict(frame_stack) if isinstance(frame_stack, Mapping) else frame_stack
-    pairs, structure = pytree.tree_flatten_with_path(nest)
+    pairs, structure = flatten_with_paths(frame_stack, "frame_stack")
     counts = [
         None if count is None else whole_number(f"frame_stack{pytree.keystr(path)}", count, 1)
         for path, count in pairs
@@ -84,6 +84,12 @@ def per_step(values: Sequence[Any], envs: int) -> tuple[Lead, list[Tensor]]:
     return tuple(shape[:2]), [x if x.dim() == 2 else x.reshape(shape[0], envs) for x in tensors]
 
 
+def without_envs(lead: Lead) -> str:
+    """Advice for a field that lacks these leading dims."""
+    advice = ". If the fields have no dim for the one environment, give reward the shape (steps,)"
+    return advice if lead[1:] == (1,) else ""
+
+
 def like_one_step(nest: Any, name: str, lead: Lead, envs: int) -> Any:
     """For the fields of many steps, fields with the shapes, dtypes and devices of one."""
     fields, tensors = flatten(nest, name), []
@@ -92,6 +98,7 @@ def like_one_step(nest: Any, name: str, lead: Lead, envs: int) -> Any:
         if tensor.shape[: len(lead)] != lead:
             raise ValueError(
                 f"{each} has shape {tuple(tensor.shape)}; it must start with {lead}, as reward does"
+                + without_envs(lead)
             )
         tensors.append(tensor.new_empty(envs, *tensor.shape[len(lead) :]))
     return fields.structure.unflatten(tensors)
@@ -114,12 +121,22 @@ def warn_if_unchained(name: str, obs: Tensor, next_obs: Tensor, step: Sequence[T
     before, after = (corner(x, obs.dtype)[..., None].view(torch.uint8) for x in (next_obs, obs))
     broken = (before[:-1] != after[1:]).flatten(2).any(2)[chained]
     if len(broken) >= _LEAST_PROBED and broken.float().mean() > 0.5:
-        warnings.warn(
-            f"{name} mostly differs from the next_obs of the step before, so each such step starts "
-            "an episode, and takes more room. Give the steps in order, with time as the first dim "
-            "and one dtype for obs and next_obs, or do not share observations",
-            stacklevel=4,
-        )
+        warn_of_breaks(f"{name} mostly differs from the next_obs of the step before", 5)
+
+
+def warn_if_truncated(flags: Tensor, held: int) -> None:
+    """The same for a buffer's steps, however they came. Waits for the GPU."""
+    if held >= _LEAST_PROBED and 2 * int((flags == TRUNCATED).sum()) > held:
+        warn_of_breaks("most steps are truncated, as when obs differs from the next_obs before", 4)
+
+
+def warn_of_breaks(finding: str, stacklevel: int) -> None:
+    warnings.warn(
+        f"{finding}, so each such step starts an episode, and takes more room. Give the steps in "
+        "order, with time as the first dim and one dtype for obs and next_obs, and copy an obs "
+        "that the environment overwrites; or do not share observations",
+        stacklevel=stacklevel,
+    )
 
 
 def beta_on(device: torch.device, beta: Tensor) -> Tensor:

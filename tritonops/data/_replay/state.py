@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._core.atomic import commit
 from tritonops._core.checks import check_storage, read_version, whole_number
 from tritonops._ops.replay.state import TERMINATED, TOTAL, TRUNCATED, Ledger, frame_slots, sizes_of
 from tritonops._ops.sampling import sum_tree
 from tritonops._ops.sampling.random import TICK
 from tritonops._ops.sampling.sum_tree import Writes
+from tritonops._runtime.atomic import commit
 from tritonops.data._fields import describe
 from tritonops.data._replay import packing
 from tritonops.data._replay.storage import Options, Storage, ledger_layouts

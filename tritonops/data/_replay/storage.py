@@ -1,17 +1,18 @@
 """What a replay buffer stores: its fields, learnt from the first step, and their memory."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tritonops._core.augment import Augment, warn_of_interleaved
+from tritonops._core.augment import Augment
 from tritonops._core.convert import statistics_of
 from tritonops._core.dtypes import ELEMENTS, element
 from tritonops._core.layout import Layout, dense
 from tritonops._core.memory import allocating
-from tritonops._ops.images.recipe import encode_recipes, recipe_of
+from tritonops._ops.images.recipe import check_augments, encode_recipes, recipe_of
 from tritonops._ops.replay.fields import Stack, decode_stacks, encode_stacks
 from tritonops._ops.replay.state import CURSORS, Ledger, frame_slots
 from tritonops._ops.sampling.sum_tree import level_starts
@@ -19,7 +20,7 @@ from tritonops._runtime.internals import mark_static, pytree
 from tritonops._tensors.foreign import readable
 from tritonops._tensors.lasting import lasting
 from tritonops.data._fields import describe, flatten, option_per_field, stack_rows
-from tritonops.data._replay.inputs import Lead
+from tritonops.data._replay.inputs import Lead, without_envs
 
 _PARTS = len(Ledger._fields)
 _NO_TREE = torch.float32  # the dtype of an empty tree: some devices refuse float64 at any size
@@ -58,7 +59,7 @@ class Group(NamedTuple):
         A list of `count` items, by default `num_envs`, is rows if the fields need that.
         """
         rows = isinstance(nest, list) and any(hasattr(row, "shape") for row in nest[:1])
-        if not (self.paths[0] or rows or isinstance(nest, dict)):
+        if not (self.paths[0] or rows or isinstance(nest, Mapping)):
             return [nest]
         count = count or self.models[0][0][0]
         values = self._find(nest) or self._find(stack_rows(nest, self.name, count))
@@ -114,11 +115,12 @@ class Storage:
                 )
         converts = option_per_field(convert, flatten(obs, "obs"))
         augments = option_per_field(augment, flatten(obs, "obs"), Augment)
-        recipes = map(recipe_of, converts, augments)
-        for name, (shape, dtype), recipe in zip(self.names, self.models, recipes):
-            recipe.result(dense(shape, dtype, device), name)
-            if recipe.augment and tensors is None:
-                warn_of_interleaved(recipe.convert, shape[1:], name)
+        recipes = list(map(recipe_of, converts, augments))
+        batches = [dense(shape, dtype, device) for shape, dtype in self.models]
+        for name, batch, recipe in zip(self.names, batches, recipes):
+            recipe.result(batch, name)
+        if tensors is None:
+            check_augments(self.names, batches, recipes)
         depths = [options.frames] * self.observations
         if frame_stack is not None:
             depths = option_per_field(frame_stack, flatten(obs, "obs"), int, "frame_stack")
@@ -190,6 +192,7 @@ class Storage:
                 raise ValueError(
                     f"{name} is {describe(tensor)}, but the buffer stores {dtype} of shape {shape}"
                     + (f"; for this reward give the shape {wanted}" if lead else "")
+                    + without_envs(lead)
                 )
             tensor = tensor[:, None] if len(lead) == 1 else tensor
             tensors.append(tensor.detach() if tensor.requires_grad else tensor)

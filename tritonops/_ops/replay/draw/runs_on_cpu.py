@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from tritonops._core.atomic import commit
 from tritonops._ops.replay.state import ADDED, Ledger, Sizes, upper_levels
 from tritonops._ops.sampling.random import random_bits
 from tritonops._ops.sampling.sum_tree import FAN, FRACTION_BITS
 from tritonops._ops.sampling.sum_tree_on_cpu import HostTree
+from tritonops._runtime.atomic import commit
 
 Array = Any
 

@@ -9,9 +9,16 @@ import torch
 from torch import Tensor
 
 from tritonops._core.arrays import numpy_view
-from tritonops._core.atomic import commit
 from tritonops._core.dtypes import indexable
-from tritonops._ops.replay.extend.reference import Entered, Kept, enter, flat, unlike_stored
+from tritonops._ops.replay.extend.reference import (
+    Entered,
+    Kept,
+    check_stacks,
+    enter,
+    flat,
+    in_parts,
+    unlike_stored,
+)
 from tritonops._ops.replay.on_cpu import Array, differs
 from tritonops._ops.replay.reference import Shared, Tensors, flags_of, kept_of, shared_fields
 from tritonops._ops.replay.state import (
@@ -28,6 +35,7 @@ from tritonops._ops.replay.state import (
 )
 from tritonops._ops.sampling import sum_tree
 from tritonops._ops.sampling.sum_tree import Writes
+from tritonops._runtime.atomic import commit
 
 _COMPARED_BYTES = 2**18  # at once, so that the flags of their elements stay in the cache
 
@@ -44,9 +52,16 @@ def extend(
         if keep.any() and (keep == keep[:, :1]).all():
             times = torch.from_numpy(np.flatnonzero(numpy_view(keep)[:, 0]))
             return commit(_in_step(ledger, sizes, stores, values, step, times))
-    values, step = flat(values), flat(step)
+    check_stacks(tensors, stores, values, step, frames, *how, check=_check_stacks)
+    return in_parts(_extend, tensors, stores, values, step, frames, *how)
+
+
+def _extend(
+    tensors: Tensors, stores: Tensors, values: Tensors, step: Tensors, frames: int, *how: Any
+) -> None:
+    (ledger, _), values, step = ledger_and_state(tensors), flat(values), flat(step)
     shared, wanted = shared_fields(stores, values, frames, *how), kept_of(step)
-    _check_stacks(shared, wanted, sizes.envs)
+    sizes = sizes_of(ledger, frames)
     kept = Kept.of(wanted, sizes.envs)
     changed = _changed(ledger, sizes, shared, kept) if frames else None
     entered = enter(ledger, sizes, step, kept, changed)
@@ -108,14 +123,14 @@ def _rows_differ(a: Array, b: Array, dtype: torch.dtype) -> Array:
     return found
 
 
-def _check_stacks(fields: list[Shared], wanted: Tensor, envs: int) -> None:
-    for number, field in enumerate(fields):
+def _check_stacks(_: Any, stores: Tensors, values: Tensors, step: Tensors, *how: Any) -> None:
+    wanted = kept_of(step)
+    for number, field in enumerate(shared_fields(stores, values, *how)):
         if field.frames > 1:
             obs, next_obs = numpy_view(field.obs), numpy_view(field.next_obs)
             bad = _rows_differ(obs[:, 1:], next_obs[:, :-1], field.store.dtype) & numpy_view(wanted)
             if bad.any():
-                time, env = divmod(int(bad.argmax()), envs)
-                raise NotAStackError(number, env, time)
+                raise NotAStackError(number, int(bad.argmax()))
 
 
 def _changed(ledger: Ledger[Tensor], sizes: Sizes, fields: list[Shared], kept: Kept) -> Tensor:

@@ -4,12 +4,13 @@ The values come with the dims (time, envs), and a step's *place* counts along bo
 has a line for each environment, which lists its steps in order.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tritonops._core.atomic import commit
 from tritonops._ops.replay import reference
 from tritonops._ops.replay.reference import Shared, Tensors, differs, put, shared_fields, take
 from tritonops._ops.replay.state import (
@@ -23,8 +24,10 @@ from tritonops._ops.replay.state import (
 )
 from tritonops._ops.sampling import sum_tree
 from tritonops._ops.sampling.sum_tree import Writes
+from tritonops._runtime.atomic import commit, uninterrupted
 
 _NEVER = 2**62
+_PART_BYTES = 2**25
 
 
 def flat(tensors: Tensors) -> list[Tensor]:
@@ -32,14 +35,38 @@ def flat(tensors: Tensors) -> list[Tensor]:
     return [tensor.flatten(0, 1) for tensor in tensors]
 
 
+def parts(values: Tensors, step: Tensors) -> Iterator[tuple[int, Tensors, Tensors]]:
+    """Stretches of time, each with its start. Frames that overlap in memory are then written out a
+    part at a time. All parts take the same memory, so if the first finds room, the others do."""
+    length = max(_PART_BYTES // max(sum(value[:1].nbytes for value in values), 1), 1)
+    for start in range(0, len(step[0]), length):
+        some = slice(start, start + length)
+        yield start, [x[some] for x in values], [x[some] for x in step]
+
+
 def check_stacks(
-    tensors: Tensors, stores: Tensors, values: Tensors, step: Tensors, *how: Any
+    tensors: Tensors,
+    stores: Tensors,
+    values: Tensors,
+    step: Tensors,
+    *how: Any,
+    check: Callable[..., None] = reference.check_stacks,
 ) -> None:
-    try:
-        reference.check_stacks(tensors, stores, flat(values), flat(step), *how)
-    except NotAStackError as error:
-        time, env = divmod(error.args[1], step[0].shape[1])
-        raise NotAStackError(error.args[0], env, time) from None
+    for start, some, flags in parts(values, step) if how[0] > 1 else ():
+        try:
+            check(tensors, stores, flat(some), flat(flags), *how)
+        except NotAStackError as error:
+            time, env = divmod(error.args[1], step[0].shape[1])
+            raise NotAStackError(error.args[0], env, start + time) from None
+
+
+def in_parts(add: Callable[..., None], tensors: Tensors, stores: Tensors, *args: Any) -> None:
+    """Call `add`, which takes the same arguments, for each part."""
+    values, step, *how = args
+    stretches = list(parts(values, step))
+    with uninterrupted() if len(stretches) > 1 else nullcontext():
+        for _, some, flags in stretches:
+            add(tensors, stores, some, flags, *how)
 
 
 class Kept(NamedTuple):
@@ -162,7 +189,11 @@ def _frame_writes(fields: list[Shared], sizes: Sizes, kept: Kept, entered: Enter
     return writes
 
 
-def extend(
+def extend(*args: Any) -> None:
+    in_parts(_extend, *args)
+
+
+def _extend(
     tensors: Tensors, stores: Tensors, values: Tensors, step: Tensors, frames: int, *how: Any
 ) -> None:
     (ledger, state), values, step = ledger_and_state(tensors), flat(values), flat(step)

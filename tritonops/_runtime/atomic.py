@@ -9,15 +9,22 @@ from contextlib import contextmanager
 from itertools import starmap
 from typing import Any
 
+from tritonops._runtime.internals import is_observed, no_function_modes
+
 
 def commit(writes: Iterable[tuple[Any, ...]]) -> None:
     """Make each call in a list of `(function, *args)`, with no interrupt between them.
 
     Python handles Ctrl-C and other signals only between bytecodes, and this loop runs none if every
     function is written in C, as `setattr`, `operator.setitem` and tensors' methods are. Compute and
-    allocate first, so that no write can fail.
+    allocate first, so that no write can fail. A mode of torch, such as a default device, would run
+    Python for each tensor method, so then Ctrl-C is held back.
     """
-    deque(starmap(operator.call, writes), maxlen=0)
+    if is_observed():
+        with uninterrupted(), no_function_modes():
+            deque(starmap(operator.call, writes), maxlen=0)
+    else:
+        deque(starmap(operator.call, writes), maxlen=0)
 
 
 @contextmanager

@@ -1,0 +1,202 @@
+"""One rule for a sample's axes, on every backend and in the gradient."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import tritonops
+from tests.support import BACKENDS, DEVICE, R, assert_same
+from tritonops import Augment, Convert, gather_rows
+from tritonops._ops.images.reference import draw
+from tritonops._ops.sampling.random import stream_key
+from tritonops.data import DeviceDataLoader
+from tritonops.nn import InputTensor
+
+
+def plain(x, convert, augment=None, drawn=None):
+    """One sample, step by step as the manual has it."""
+    x, channel = x.double(), max(x.dim() - 3, 0)
+    if convert.channel_dim is not None:
+        axes = list(range(x.dim()))
+        if convert.layout == "HWC":
+            axes.insert(x.dim() - 3, axes.pop())
+        channel = axes.index(convert.channel_dim % x.dim())
+    x = x.movedim(-1, -3) if convert.layout == "HWC" else x
+    x = x.flip(-2) if convert.flip_rows else x
+    x = x.index_select(channel, torch.tensor(convert.channels)) if convert.channels else x
+    if convert.size:
+        ratios = [new / old for new, old in zip(convert.size, x.shape[-2:])]
+        factor = {"letterbox": min(ratios), "crop": max(ratios)}.get(convert.fit)
+        scaled = [max(int(n * (factor or r) + 0.5 + 1e-9), 1) for n, r in zip(x.shape[-2:], ratios)]
+        x = F.interpolate(x.reshape(1, -1, *x.shape[-2:]), scaled, mode="bilinear").reshape(
+            *x.shape[:-2], *scaled
+        )
+        down, across = (new - old for new, old in zip(convert.size, scaled))
+        top, left = int(down / 2), int(across / 2)
+        x = F.pad(x, (left, across - left, top, down - top))
+    if augment:
+        shift, (height, width) = augment.shift, augment.crop or x.shape[-2:]
+        mode = {"zeros": "constant"}.get(augment.padding, augment.padding)
+        padded = F.pad(x.reshape(-1, *x.shape[-2:]), [shift] * 4, mode)
+        top, left = drawn.top + shift, drawn.left + shift
+        x = padded[:, top : top + height, left : left + width].reshape(*x.shape[:-2], height, width)
+        x = x.flip(-1) if drawn.flip else x
+    shape = (-1, *[1] * (x.dim() - 1 - channel))
+    mean, std = (torch.as_tensor(v).cpu().reshape(shape) for v in (convert.mean, convert.std))
+    x = (x * convert.scale - mean) / std
+    if augment and (side := augment.cutout):
+        x[..., drawn.cut_top : drawn.cut_top + side, drawn.cut_left : drawn.cut_left + side] = 0
+    return x
+
+
+@st.composite
+def cases(draw):
+    shape = draw(st.lists(st.integers(2, 4), min_size=1, max_size=4))
+    rank, options = len(shape), {"scale": draw(st.sampled_from([1, 0.5]))}
+    order = list(range(rank))
+    if rank >= 3 and draw(st.booleans()):
+        options["layout"] = "HWC"
+        order.insert(rank - 3, order.pop())
+    options["flip_rows"] = rank >= 2 and draw(st.booleans())
+    channel, per_channel = max(rank - 3, 0), draw(st.booleans())
+    if per_channel:
+        if draw(st.booleans()):
+            options["channel_dim"] = draw(st.integers(-rank, rank - 1))
+            channel = order.index(options["channel_dim"] % rank)
+        count = shape[order[channel]]
+        if draw(st.booleans()):
+            options["channels"] = draw(st.lists(st.integers(0, count - 1), min_size=1, max_size=3))
+            count = len(options["channels"])
+        wrap = draw(st.sampled_from([tuple, lambda values: torch.tensor(values, device=DEVICE)]))
+        options |= {"mean": wrap([1.0, -2, 3, 5][:count]), "std": wrap([2.0, 4, 8, 1][:count])}
+    is_image, augment = rank >= 2 and not (per_channel and channel >= rank - 2), None
+    if is_image and draw(st.booleans()):
+        options["size"] = draw(st.tuples(st.integers(2, 7), st.integers(2, 7)))
+        options["fit"] = draw(st.sampled_from(["stretch", "letterbox", "crop"]))
+    if rank == 3 and draw(st.booleans()):
+        options["memory_format"] = torch.channels_last
+    if is_image and draw(st.booleans()):
+        shift, padding = draw(
+            st.sampled_from([(0, "zeros"), (1, "zeros"), (1, "reflect"), (1, "replicate")])
+        )
+        crop, cutout = draw(st.sampled_from([None, (2, 2), (1, 2)])), draw(st.integers(0, 1))
+        augment = Augment(
+            crop=crop, shift=shift, padding=padding, flip=draw(st.booleans()), cutout=cutout
+        )
+    return shape, draw(st.permutations(range(rank + 1))), Convert(**options), augment
+
+
+def check(case, backends):
+    shape, memory_order, convert, augment = case
+    values = torch.randint(99, (3, *shape)).float()
+    x = values.permute(memory_order).contiguous().permute(np.argsort(memory_order).tolist())
+    expected = torch.stack([plain(sample, convert) for sample in values.requires_grad_()])
+    weights = torch.randn_like(expected)
+    (gradient,) = torch.autograd.grad(expected, values, weights)
+    for name in backends:
+        leaf = x.to(DEVICE).detach().requires_grad_()
+        with tritonops.backend(name):
+            gathered = gather_rows([leaf], [0, 1, 2], convert=[convert])[0]
+            for ours in (gathered, InputTensor(len(shape), convert)([leaf[0], leaf[1:]]))[
+                : 1 + (name != "triton")
+            ]:
+                close(ours, expected)
+                assert ours.is_contiguous(memory_format=convert.memory_format)
+                close(torch.autograd.grad(ours, leaf, weights.float().to(DEVICE))[0], gradient)
+            if augment:
+                (batch,) = DeviceDataLoader(leaf, 3, convert=convert, augment=augment, seed=0)
+                key = stream_key(stream_key(stream_key(0, -2), 0), 0)
+                drawn = draw(augment, expected.shape[-2:], key, np.arange(3), 0)
+                for i, sample in enumerate(values.detach()):
+                    own = type(drawn)(*(None if each is None else int(each[i]) for each in drawn))
+                    close(batch[i], plain(sample, convert, augment, own))
+
+
+def close(ours, expected):
+    torch.testing.assert_close(
+        ours.detach().cpu().double(), expected.double(), rtol=1e-5, atol=1e-4
+    )
+
+
+ROWS_AS_CHANNELS = [4, 8], [0, 1, 2], Convert(channels=(2, 0), flip_rows=True), None
+
+
+@pytest.mark.filterwarnings("ignore:.*has samples of shape")
+@settings(max_examples=300)
+@example(ROWS_AS_CHANNELS)
+@given(cases())
+def test_torch_and_its_short_cuts_agree_with_a_plain_model(case):
+    check(case, [name for name in BACKENDS if name != "triton"])
+
+
+@pytest.mark.wide
+@pytest.mark.filterwarnings("ignore:.*has samples of shape")
+@settings(max_examples=40)
+@example(ROWS_AS_CHANNELS)
+@given(cases())
+def test_the_kernels_agree_with_it_too(launches, case):
+    launches.clear()
+    check(case, ["triton"])
+    assert launches
+
+
+@pytest.mark.parametrize(
+    "shape, options, advice",
+    [
+        ((8, 8), {"convert": Convert(mean=np.arange(8.0).reshape(1, 1, 8))}, "names axis -1"),
+        ((8, 8), {"convert": Convert(std=torch.ones(1, 8))}, "names axis -1"),
+        ((12, 10, 1), {"convert": Convert(size=(6, 6))}, 'layout="HWC"'),
+        ((12, 10, 1), {"augment": Augment(flip=True)}, 'layout="HWC"'),
+        ((28, 28), {"convert": Convert(channels=(0, 0, 0))}, "add an axis"),
+    ],
+)
+def test_axes_that_may_not_be_the_ones_meant(shape, options, advice):
+    with pytest.warns(UserWarning, match=advice):
+        DeviceDataLoader(R(2, *shape), **options)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_mean_whose_shape_names_the_channels_is_not_doubted():
+    for shape in ((3, 1, 1), (1, 1, 1, 3), (3,)):
+        DeviceDataLoader(R(2, 3, 3, 3), convert=Convert(mean=np.ones(shape), layout="HWC"))
+
+
+def test_one_crop_of_images_that_differ_in_size():
+    data, crop = (R(2, 3, 16, 16), R(2, 16, 16)), Augment(crop=(4, 4))
+    with pytest.warns(UserWarning, match=r"data\[0\] and data\[1\] have one crop"):
+        DeviceDataLoader(data, convert=(Convert(size=(8, 8)), None), augment=(crop, crop))
+
+
+def test_a_scale_is_read_once_as_its_help_says():
+    convert = Convert(scale=(scale := torch.tensor(1.0)))
+    scale.fill_(5)
+    assert convert.scale == 1 and "read once, even from a tensor" in Convert.__doc__
+
+
+def test_a_zero_std_is_named_by_its_column():
+    with pytest.raises(ValueError, match=r"std\[217\] is 0.0"):
+        Convert(std=torch.ones(300).index_fill(0, torch.tensor(217), 0))
+
+
+def test_a_padded_plane_that_is_mapped_in_its_own_shape_keeps_its_strides():
+    av = pytest.importorskip("av")
+    pixels = np.random.randint(256, size=(48, 100, 3), dtype=np.uint8)
+    frame = av.VideoFrame.from_ndarray(pixels, format="bgr24").reformat(format="rgb24")
+    assert frame.planes[0].line_size > 300
+    mapped = tritonops.map_buffer(frame.planes[0], (48, 100, 3), torch.uint8)
+    assert_same(mapped, torch.from_numpy(pixels).flip(2))
+
+
+@pytest.mark.parametrize("fit", ["stretch", "letterbox", "crop"])
+def test_resizing_compiles_with_gradients_for_changing_sizes(fit):
+    layer = InputTensor(3, Convert(size=(6, 6), fit=fit))
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    with tritonops.backend("torch"):
+        for size in ((8, 9), (11, 7), (5, 13)):
+            x = torch.rand(2, 3, *size, device=DEVICE, requires_grad=True)
+            grads = [torch.autograd.grad(f(x).square().sum(), x) for f in (compiled, layer)]
+            torch.testing.assert_close(*grads)

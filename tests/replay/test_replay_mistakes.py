@@ -1,0 +1,162 @@
+"""Mistakes that a buffer points out, and state that must stay whole."""
+
+import copy
+import gc
+import signal
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import tritonops
+from tests.support import DEVICE, R, assert_same
+from tests.support.replay_log import filled, snapshot
+from tritonops import Augment, Convert
+from tritonops.data import DeviceDataLoader, ReplayBuffer
+
+
+class Interrupting:
+    """A mode that sends Ctrl-C at one of the calls that it sees."""
+
+    def __init__(self, stop):
+        super().__init__()
+        self.left = stop
+
+    def see(self, function, types, args=(), kwargs=None):
+        self.left -= 1
+        if self.left == -1:
+            signal.raise_signal(signal.SIGINT)
+        return function(*args, **kwargs or {})
+
+
+class FunctionMode(Interrupting, TorchFunctionMode):
+    __torch_function__ = Interrupting.see
+
+
+class DispatchMode(Interrupting, TorchDispatchMode):
+    __torch_dispatch__ = Interrupting.see
+
+
+@pytest.mark.parametrize("mode", [FunctionMode, DispatchMode])
+@pytest.mark.parametrize("name", ["load_state_dict", "sample", "add"])
+def test_a_call_is_whole_under_a_mode(mode, name):
+    with tritonops.backend("torch"):
+        (start, log), state = filled(3), filled(30)[0].state_dict(whole=True)
+        arguments = {"load_state_dict": {"state": state}, "sample": {"batch_size": 2}}
+        arguments = arguments.get(name) or log.play()
+        with mode(10**6) as counting:
+            getattr(done := copy.deepcopy(start), name)(**arguments)
+        seen = 10**6 - counting.left
+        for stop in range(max(seen - 60, 0), seen):
+            buffer = copy.deepcopy(start)
+            with pytest.raises(KeyboardInterrupt), mode(stop):
+                getattr(buffer, name)(**arguments)
+                signal.raise_signal(signal.SIGINT)
+            assert snapshot(buffer) in (snapshot(start), snapshot(done))
+
+
+@pytest.mark.parametrize("steps", [(60, 2), (2, 60), (3, 0), (2, 3)])
+def test_loading_into_a_buffers_state_dict_loads_the_buffer(steps, tmp_path):
+    with tritonops.backend("torch"):
+        saved, other = (filled(count)[0] for count in steps)
+        tritonops.save(saved.state_dict(), tmp_path / "file")
+        state = tritonops.load(tmp_path / "file", into=other.state_dict())
+        third = filled(1)[0]
+        third.load_state_dict(state)
+        expected = tree_leaves(saved.sample(9))
+        for buffer in (other, third):
+            assert_same(tree_leaves(buffer.sample(9)), expected)
+
+
+def with_images(**options):
+    buffer = ReplayBuffer(8, device=DEVICE, seed=0, **options)
+    for obs in (R(1, 1, 4, 4), np.ones((1, 1, 4, 4), "f4"), np.ones((1, 1, 4, 4), "f4")):
+        buffer.add(obs, [0], 0.0, obs, False, False)
+    return buffer
+
+
+def test_a_dropped_object_frees_its_memory_at_once(backend):
+    options = {"augment": Augment(flip=True), "convert": Convert(mean=R(1))}
+    gc.collect()
+    gc.disable()
+    try:
+        buffer, loader = with_images(**options), DeviceDataLoader(R(4, 1, 4, 4), 2, **options)
+        layer, batches, epoch = (
+            tritonops.nn.DataSequence(num_labels=4),
+            loader.stream(),
+            iter(loader),
+        )
+        for _ in range(2):
+            buffer.sample(2), next(batches), next(epoch), layer(R(4), R(4))
+        held = [buffer._storage.stores[0], loader.dataset.tensors[0], batches.step, layer.cache]
+        held = list(map(weakref.ref, held))
+        del buffer, loader, layer, batches, epoch
+        assert [each() for each in held] == [None] * 4
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("backend", ["torch"], indirect=True)
+@pytest.mark.parametrize("augment", [None, Augment(flip=True)])
+def test_running_out_of_memory_leaves_the_random_state(backend, augment):
+    options = {"convert": Convert(size=(2**22, 2**22)), "augment": augment}
+    buffer, batches = with_images(**options), DeviceDataLoader(R(4, 1, 4, 4), **options).stream()
+    before = snapshot(buffer), batches.state_dict()
+    for call in (lambda: buffer.sample(2), batches.__next__):
+        with pytest.raises((RuntimeError, MemoryError), match=r"memory|allocate"):
+            call()
+    assert (snapshot(buffer), batches.state_dict()) == before and batches.step == 0
+
+
+def test_no_option_is_set_and_then_ignored():
+    buffer, loader = ReplayBuffer(8), DeviceDataLoader(R(4), sampler=[0])
+    layer = tritonops.nn.DataSequence(cache_size=8)
+    for owner, name in [
+        (buffer, "capacity"),
+        (buffer, "augment"),
+        (loader, "convert"),
+        (layer, "cache_size"),
+    ]:
+        with pytest.warns(UserWarning, match=f"setting {name} has no effect"):
+            setattr(owner, name, 1000)
+    for owner, name in [(buffer, "gamma"), (buffer, "n_step"), (loader, "shuffle")]:
+        with pytest.raises(ValueError, match=name):
+            setattr(owner, name, 9)
+    buffer.gamma, buffer.n_step = 0.5, 2
+    assert (buffer.capacity, layer.cache_size, buffer.gamma, buffer.n_step) == (8, 8, 0.5, 2)
+    with pytest.warns(UserWarning, match="no effect without a shift"):
+        Augment(padding="reflect")
+
+
+def test_one_environment_with_rewards_in_a_column():
+    obs, column = R(5, 4), R(5, 1)
+    with pytest.raises(ValueError, match=r"give reward the shape \(steps,\)"):
+        ReplayBuffer(8).extend(obs, column, column, obs, column, column)
+
+
+def test_a_simulator_that_reuses_its_tensor_is_pointed_out():
+    buffer, x = ReplayBuffer(99, share_next_obs=True), R(1, 3)
+    with tritonops.backend("torch"):
+        for _ in range(20):
+            x += 1
+            buffer.add(x, [0], 0, x, False, False)
+    with pytest.warns(UserWarning, match="copy an obs that the environment overwrites"):
+        buffer.check()
+
+
+@pytest.mark.parametrize("kind", [np.array, lambda value: value], ids=["arrays", "numbers"])
+def test_add_compiles_whole_with_arrays_and_numbers(kind):
+    eager, compiled = (ReplayBuffer(8, device=DEVICE, seed=0) for _ in range(2))
+
+    def add(buffer, obs):
+        buffer.add(obs, kind([0.1]), kind(0.3), obs + 1, kind(False), kind([True]))
+
+    torch.compiler.reset()
+    for i, function in enumerate([add, torch.compile(add, fullgraph=True, backend="aot_eager")]):
+        add(eager, np.full((1, 3), i))
+        function(compiled, np.full((1, 3), i))
+    assert snapshot(compiled) == snapshot(eager)

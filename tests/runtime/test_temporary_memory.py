@@ -1,0 +1,69 @@
+"""On the torch backend, temporary memory stays within a few times the result."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import tritonops
+from tests.support import DEVICE
+from tritonops import Augment, Convert
+from tritonops.data import DeviceDataLoader, ReplayBuffer
+
+pytestmark = [
+    pytest.mark.wide,
+    pytest.mark.skipif(DEVICE.type != "cpu", reason="it reads the process's own peak"),
+    pytest.mark.parametrize("backend", ["torch", "reference"], indirect=True),
+]
+
+
+def within(megabytes, call):
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before, result = peak(), call()
+    assert peak() - before < megabytes
+    return result
+
+
+def test_the_middle_of_a_very_wide_image(backend):
+    line = torch.arange(4000.0).expand(3, 1, 4000).requires_grad_()
+    layer = tritonops.nn.InputTensor(3, Convert(size=(224, 224), fit="crop"))
+    batch = within(50, lambda: layer(line))
+    torch.testing.assert_close(batch[0, 0, 0], 1999 + (torch.arange(224) + 0.5) / 224)
+    assert within(50, lambda: torch.autograd.grad(batch.sum(), line)[0].sum()).round() == 3 * 224**2
+
+
+def test_large_frames_that_shrink(backend):
+    frames = torch.arange(32, dtype=torch.uint8).view(-1, 1, 1, 1).repeat(1, 1080, 1920, 3)
+    convert = Convert(layout="HWC", size=(224, 224), channels=(2, 1, 0))
+    loader = DeviceDataLoader(frames, 32, convert=convert, augment=Augment(flip=True))
+    for call in (lambda: tritonops.nn.InputTensor(3, convert)(frames), lambda: next(iter(loader))):
+        assert within(150, call).mean((1, 2, 3)).round().tolist() == list(range(32))
+
+
+def test_ids_in_a_large_cache(backend):
+    layer = tritonops.nn.DataSequence(cache_size=100_000, num_labels=2)
+    rows = torch.arange(1024)
+    layer(rows, rows % 2, rows)
+    within(100, lambda: layer(rows, rows % 2, rows))
+    assert len(layer.cached(0)) == 512
+
+
+def test_extending_by_stacks_that_are_views(backend):
+    frames = torch.randint(256, (4, 2404, 84, 84), dtype=torch.uint8).transpose(0, 1)
+    stacks, zeros = frames.unfold(0, 4, 1).movedim(-1, 2), torch.zeros(2400, 4)
+    buffer = ReplayBuffer(10_000, num_envs=4, frame_stack=4)
+    times = torch.arange(2400)[:, None] * 4 + torch.arange(4)
+    within(350, lambda: buffer.extend(stacks[:-1], times, zeros, stacks[1:], zeros, zeros))
+    batch = buffer.sample(200)
+    assert len(buffer) == 9600 and not batch.truncated.any()
+    assert batch.next_obs.equal(stacks[batch.action // 4 + 1, batch.action % 4])
+    before, bad = buffer.state_dict(whole=True)["ring"]["cursors"].clone(), stacks[1:].clone()
+    bad[2300, 2] += 1
+    if backend == "torch":
+        with pytest.raises(ValueError, match="in environment 2 at step 2300"):
+            buffer.extend(stacks[:-1], times, zeros, bad, zeros, zeros)
+        assert buffer.state_dict(whole=True)["ring"]["cursors"].equal(before)
