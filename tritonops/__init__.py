@@ -11,6 +11,7 @@ from tritonops._ops.copy.strided import strided_copy, strided_copy_
 from tritonops._ops.label_cache.op import cache_insert_, sample_sequences_
 from tritonops._ops.mining.op import mine_triplets
 from tritonops._ops.read.gather import gather_rows
+from tritonops._ops.read.ragged_ops import pack_rows, pad_rows
 from tritonops._ops.reduce.argmax import argmax, argmin, batch_argmax
 from tritonops._ops.reduce.foreach import foreach_max_abs
 from tritonops._ops.reduce.max_abs import max_abs
@@ -48,6 +49,8 @@ __all__ = [
     "mine_triplets",
     "nn",
     "on_device",
+    "pack_rows",
+    "pad_rows",
     "resize_as_",
     "resize_batch_",
     "sample_sequences_",

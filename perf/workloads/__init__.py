@@ -16,6 +16,7 @@ from perf.workloads import (
     loader,
     mining,
     model,
+    ragged,
     reduce,
     replay,
     sequence,
@@ -220,5 +221,6 @@ WORKLOADS = [
     *loader.WORKLOADS,
     *image.WORKLOADS,
     *model.WORKLOADS,
+    *ragged.WORKLOADS,
 ]
 # fmt: on

@@ -156,3 +156,63 @@ def test_rows_that_may_not_be_the_ones_meant():
 def test_a_huge_range_is_refused_before_it_is_written_out():
     with pytest.raises(IndexError, match="out of range for 4 rows"):
         DeviceDataLoader(R(4), indices=range(10**15))
+
+
+def test_a_format_that_was_asked_for_holds():
+    datasets = pytest.importorskip("datasets")
+    image = pytest.importorskip("PIL.Image").new("L", (3, 2), 7)
+    dataset = datasets.Dataset.from_dict({"x": [0.5, 2], "n": [1, 2], "image": [image] * 2})
+    assert read(dataset.with_format("torch")["x"]).dtype == torch.float32
+    batch = read(dataset.with_format("numpy", ["n", "image"], output_all_columns=True))
+    assert batch["image"].unique().tolist() == [7] and batch["x"].tolist() == [0.5, 2]
+    assert read(dataset.with_format("torch", ["n"], dtype=torch.half))["n"].dtype == torch.half
+    assert read(dataset.remove_columns("image").select([0, 1]).data).tolist() == [[0.5, 1], [2, 2]]
+
+
+def test_objects_are_checked_as_lists_are():
+    pandas, large = pytest.importorskip("pandas"), 2**60 + 1
+    LabelSampler(pandas.Series(list(zip("aabb", [1, 1, 2, 2]))), 2)
+    assert read(pandas.Series([1, np.nan], dtype="Sparse[float]"))[0] == 1
+    for column, message in [
+        (pandas.Series([large, 0.5], dtype=object), "cannot hold"),
+        (pandas.Series([[large, 1], [0.5, 1]]), "cannot hold"),
+        (pandas.DataFrame({"x": [large, 0.5]}, dtype=object), "cannot hold"),
+        ([np.int64(large), np.float32(1)], "cannot hold"),
+        (pandas.Series([column_with_a_gap("numpy")] * 2), "is masked"),
+        (pandas.Series([[1, 2], [3, None]]), "None in row 1"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            read(column)
+    with pytest.raises(TypeError, match="mean is masked_array"):
+        tritonops.Convert(mean=column_with_a_gap("numpy"))
+    obs = [np.array([1700000001]), np.float32([0.5])]
+    with pytest.raises(TypeError, match=r"obs\[0\] has integers"):
+        ReplayBuffer(4).extend(obs, R(2), R(2), obs, R(2), R(2))
+
+
+def test_nulls_that_lie_deeper():
+    pa, polars = pytest.importorskip("pyarrow"), pytest.importorskip("polars")
+    compute, gap = pytest.importorskip("pyarrow.compute"), pa.array([1, None, 1])
+    lists = pa.array([[1, 2], [3, None]], pa.list_(pa.int64(), 2))
+    for column in (
+        pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(pa.int64(), [2]), lists),
+        gap.dictionary_encode(null_encoding="encode"),
+        compute.run_end_encode(gap),
+        polars.DataFrame({"x": gap}).to_struct(),
+    ):
+        with pytest.raises(TypeError, match="row 1 h"):
+            read(column)
+    with tritonops.backend("torch"):
+        assert tritonops.data.collate([pa.array([1, 2])] * 2).tolist() == [[1, 2]] * 2
+    mixed = polars.DataFrame({"x": [0.5], "y": [2], "z": [3]})
+    assert read(mixed.cast({"y": polars.Decimal(9, 2), "z": polars.Int128})).tolist() == [
+        [0.5, 2, 3]
+    ]
+
+
+def test_a_state_follows_drop_last():
+    loader = DeviceDataLoader(R(5), 2)
+    list(loader)
+    loader.drop_last = True
+    loader.load_state_dict(loader.state_dict())
+    assert len(list(loader)) == 2

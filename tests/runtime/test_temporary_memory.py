@@ -36,6 +36,13 @@ def test_the_middle_of_a_very_wide_image(backend):
     assert within(50, lambda: torch.autograd.grad(batch.sum(), line)[0].sum()).round() == 3 * 224**2
 
 
+def test_the_axis_that_is_cut_comes_first(backend):
+    layer = tritonops.nn.InputTensor(3, Convert(size=(224, 224), fit="crop"))
+    for lines in (torch.ones(8, 3, 2, 20_000), torch.ones(8, 3, 20_000, 2)):
+        total = within(80, lambda: layer(lines.requires_grad_()).sum())  # noqa: B023
+        within(80, total.backward)
+
+
 def test_large_frames_that_shrink(backend):
     frames = torch.arange(32, dtype=torch.uint8).view(-1, 1, 1, 1).repeat(1, 1080, 1920, 3)
     convert = Convert(layout="HWC", size=(224, 224), channels=(2, 1, 0))

@@ -19,6 +19,8 @@ def use_everything():
         tritonops.max_abs(x, (0, 2), True),
         *tritonops.gather_rows([x, x[:, 0]], index, convert=[convert, None]),
         tritonops.nn.InputTensor(3, convert)([x, x[0]]),
+        tritonops.pad_rows(x, tensor([0, 1, 1, 4]), tensor([2, 0]), 2, value=7).values,
+        tritonops.pack_rows(x, tensor([0, 1, 1, 4]), tensor([2, 0]), 4).values,
     ]
     sum(out.sum() for out in outs).backward()
     x = x.detach()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tritonops._core.dtypes import ELEMENTS
 
-_NUMPY_DTYPES = {
+NUMPY_DTYPES = {
     dtype: np.dtype(str(dtype).removeprefix("torch."))
     if row.family not in ("bfloat", "fp8") and dtype != torch.complex32
     else np.dtype(f"i{row.size}")
@@ -25,7 +25,7 @@ def numpy_view(tensor: Tensor) -> Any:
     `Tensor.numpy()` would forbid resizing the tensor for good. This view does not keep the memory
     alive, so it must not outlive the call that holds the tensor.
     """
-    dtype = _NUMPY_DTYPES[tensor.dtype]
+    dtype = NUMPY_DTYPES[tensor.dtype]
     address = tensor.data_ptr() or _FIRST_ADDRESS
     strides = None if tensor.is_contiguous() else [dtype.itemsize * s for s in tensor.stride()]
     return np.ndarray(tensor.shape, dtype, _ALL_MEMORY, address - _FIRST_ADDRESS, strides)
@@ -36,3 +36,9 @@ def dense_view(tensor: Tensor, shape: Any, dtype: Any) -> Any:
     return np.ndarray(
         shape, dtype, _ALL_MEMORY, (tensor.data_ptr() or _FIRST_ADDRESS) - _FIRST_ADDRESS
     )
+
+
+def strided_view(tensor: Tensor, shape: Any, dtype: Any, strides: Any) -> Any:
+    """The same with these strides, in bytes."""
+    address = (tensor.data_ptr() or _FIRST_ADDRESS) - _FIRST_ADDRESS
+    return np.ndarray(shape, dtype, _ALL_MEMORY, address, strides)

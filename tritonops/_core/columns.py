@@ -4,6 +4,7 @@ None of these libraries is imported: a value of theirs says where it is from, an
 """
 
 import sys
+from numbers import Integral, Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,24 +29,34 @@ def is_hugging_face_dataset(value: Any) -> bool:
 
 
 def dataset_columns(dataset: Any, name: str) -> dict[str, Any]:
-    """The Arrow columns of a Hugging Face `Dataset`: those that it shows, with its rows."""
+    """The columns that a Hugging Face `Dataset` shows, as Arrow's where they can be."""
     shown = getattr(dataset, "format", None)
     if not isinstance(shown, dict) or shown.get("type") in ("custom", "") or "columns" not in shown:
         raise TypeError(
             f"{name} is a Hugging Face {type(dataset).__name__} that is streamed, has splits or "
             "has a transform; give one split as it is stored, or use DeviceDataLoader.from_dataset"
         )
-    table = dataset.with_format("arrow", columns=shown["columns"])[:]
-    return {column: table[column] for column in shown["columns"]}
+    names = dataset.column_names if shown["output_all_columns"] else shown["columns"]
+    table = dataset.with_format("arrow", columns=names)[:]
+    # A format rounds float64 unasked, so it is used only for its `dtype`, and to decode images.
+    formatted = [
+        name
+        for name in shown["columns"]
+        if "dtype" in shown["format_kwargs"] or getattr(dataset.features[name], "decode", False)
+    ]
+    return {name: dataset[name] if name in formatted else table[name] for name in names}
 
 
 def read_column(value: Any) -> np.ndarray | Lists:
     """Raises `ValueError` for a missing value, and for one that the result could not hold."""
     library = library_of(value)
     if library == "datasets" and hasattr(value, "column_name"):  # `dataset[name]`
-        if is_hugging_face_dataset(value.source) and value.source.format["type"] != "custom":
-            return _arrow(value.source.with_format("arrow")[value.column_name])
-        return np.asarray(list(value))
+        source, name = value.source, value.column_name
+        stored = is_hugging_face_dataset(source) and source.format["type"] is None
+        if stored and not getattr(source.features[name], "decode", False):
+            return _arrow(source.with_format("arrow")[name])
+    if library == "datasets" and hasattr(value, "table"):
+        return read_column(value.table)
     if library == "pyarrow":
         if hasattr(value, "column_names"):
             return _matrix(value.column_names, value.columns)
@@ -88,8 +99,12 @@ def _arrow(column: Any) -> np.ndarray | Lists:
     kind = column.type
     if hasattr(kind, "storage_type"):  # a tensor or a Hugging Face array, stored as lists
         whole = column.combine_chunks() if hasattr(column, "chunks") else column
-        is_tensor = hasattr(whole, "to_numpy_ndarray")
-        return whole.to_numpy_ndarray() if is_tensor else _arrow(whole.storage)
+        stored = _arrow(whole.storage)
+        return whole.to_numpy_ndarray() if hasattr(whole, "to_numpy_ndarray") else stored
+    if hasattr(kind, "run_end_type"):
+        return _arrow(compute.run_end_decode(column))
+    if hasattr(kind, "index_type"):  # a dictionary, whose entries may be null
+        return _arrow(column.cast(kind.value_type))
     if not hasattr(kind, "value_field"):
         return column.to_numpy(zero_copy_only=False)
     values, lengths = compute.list_flatten(column), np.asarray(compute.list_value_length(column))
@@ -99,8 +114,10 @@ def _arrow(column: Any) -> np.ndarray | Lists:
 def _polars(column: Any) -> np.ndarray | Lists:
     if column.null_count():
         _refuse_missing(column.is_null().to_numpy())
+    if hasattr(column.dtype, "fields"):
+        return read_column(column.struct.unnest())
     if not hasattr(column.dtype, "inner"):
-        return column.to_numpy()
+        return (column.cast(int) if "Int128" in str(column.dtype) else column).to_numpy()
     is_list = isinstance(column.dtype, sys.modules["polars"].List)
     lengths = (column.list if is_list else column.arr).len().to_numpy()
     values = column.filter(lengths > 0).explode()
@@ -113,20 +130,10 @@ def _pandas(column: Any) -> np.ndarray | Lists:
     """A NaN in a column of NumPy's floats is a value, as it is in an array."""
     if hasattr(column.dtype, "pyarrow_dtype"):
         return _arrow(getattr(column, "array", column).__arrow_array__())
-    if not isinstance(column.dtype, np.dtype) or column.dtype == object:
+    dtype = getattr(column.dtype, "subtype", column.dtype)  # a sparse column's
+    if not isinstance(dtype, np.dtype) or (dtype.kind == "O" and not hasattr(column, "levels")):
         _refuse_missing(column.isna())
-    values = np.asarray(column)
-    if values.dtype == object and len(values) and not isinstance(values[0], str):
-        return rows_of(values.tolist())
-    return values
-
-
-def rows_of(rows: list[Any]) -> np.ndarray | Lists:
-    """A column of Python's or NumPy's objects."""
-    if all(isinstance(row, (list, tuple, np.ndarray)) and np.ndim(row[:0]) for row in rows):
-        lengths = np.array(list(map(len, rows)))
-        return _nested(np.concatenate([row for row in rows if len(row)] or [[]]), lengths)
-    return np.asarray(rows)
+    return np.asarray(column)
 
 
 def _pandas_frame(frame: Any) -> np.ndarray:
@@ -144,10 +151,16 @@ def _matrix(names: Any, columns: Any) -> np.ndarray:
             array = read_column(column)
         except ValueError as error:
             raise ValueError(f"in its column {name!r}, {error}") from None
-        if isinstance(array, Lists) or array.ndim != 1 or array.dtype.kind not in "biufc":
+        objects = not isinstance(array, Lists) and array.dtype == object
+        numbers = all(isinstance(x, Number) for x in array) if objects else None
+        if (
+            isinstance(array, Lists)
+            or array.ndim != 1
+            or not (numbers or array.dtype.kind in "biufc")
+        ):
             raise ValueError(f"its column {name!r} is not one number a row; give a dict of columns")
         arrays.append(array)
-    matrix = np.stack(arrays, 1)
+    matrix = np.stack([x.astype(float) if x.dtype == object else x for x in arrays], 1)
     for name, array, held in zip(names, arrays, matrix.T):
         if rounds(array, held):
             raise ValueError(
@@ -162,4 +175,8 @@ def rounds(given: np.ndarray, held: np.ndarray) -> bool:
     if held.dtype.kind not in "fc" or given.dtype.kind in "fc":
         return False
     large = np.abs(held) >= 2**53
-    return given[large].tolist() != held[large].tolist()  # Python compares these exactly
+    given, held = given[large], held[large].real
+    if given.dtype == object:  # Python compares an int with a float exactly
+        return any(isinstance(x, Integral) and int(x) != y for x, y in zip(given, held.tolist()))
+    with np.errstate(invalid="ignore"):
+        return bool((held.astype(given.dtype) != given).any())

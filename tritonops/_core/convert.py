@@ -9,11 +9,11 @@ from math import isfinite
 from operator import index
 from typing import Any
 
-import numpy as np
 import torch
 
 from tritonops._core.checks import whole_number
 from tritonops._core.dtypes import ELEMENTS
+from tritonops._core.host import as_array
 from tritonops._core.layout import Layout, dense
 from tritonops._core.symbols import value_of
 
@@ -26,7 +26,7 @@ _ANY_TENSOR = torch.empty(1, device="meta")  # and in the Convert that is decode
 
 def _listed(value: Any) -> Any:
     """The values of a tensor, an array or anything like one."""
-    return (value if isinstance(value, torch.Tensor) else np.asarray(value)).flatten().tolist()
+    return (value if isinstance(value, torch.Tensor) else as_array(value, "it")).flatten().tolist()
 
 
 def _floats(name: str, value: Any) -> tuple[float, ...]:

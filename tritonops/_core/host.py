@@ -1,7 +1,7 @@
 """Taking in host data: NumPy arrays, and whatever NumPy reads as one."""
 
 from collections.abc import Sequence
-from itertools import permutations
+from itertools import chain, permutations
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,10 +15,9 @@ from tritonops._core.columns import Lists, library_of, read_column, rounds
 
 # NumPy's flags for aligned and writable. Asking by name warns for a broadcast array.
 _BEHAVED = 0x0100 | 0x0400
-FOR_RAGGED = "pad or cut them to one length"
+FOR_RAGGED = "for a loader, give tritonops.data.Ragged.from_rows(rows)"
 _MOST_DIMS = 64  # of a NumPy array
 _NUMBERS = frozenset({bool, int, float})
-_TRACEABLE = (np.ndarray, list, tuple, bool, int, float)
 
 
 def as_tensor(value: Any, name: str) -> torch.Tensor:
@@ -26,7 +25,7 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
 
     It takes whatever NumPy reads as an array of numbers, such as lists and PIL images.
     """
-    if is_dynamo_compiling() and type(value) in _TRACEABLE:
+    if is_dynamo_compiling() and _is_traceable(value):
         return torch.as_tensor(np.asarray(value))
     if type(value) is np.ndarray and value.flags.num & _BEHAVED == _BEHAVED:
         try:
@@ -36,6 +35,15 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
     elif isinstance(value, torch.Tensor):
         return value
     array = as_array(value, name)
+    if array.dtype == object and array.ndim and library_of(value):
+        array = as_array(array.tolist(), name)
+    if (
+        array.dtype == object
+        and array.ndim
+        and (nones := [x is None for x in array.flat]).count(True)
+    ):
+        row = np.unravel_index(nones.index(True), array.shape)[0]
+        raise TypeError(f"{name} has None in row {row}; give numbers")
     if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
         held = "an array" if array is value else f"a {type(value).__name__} that reads as an array"
         raise TypeError(
@@ -59,6 +67,13 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
     interface = array.__array_interface__
     interface["data"], interface["strides"] = (interface["data"][0], False), strides
     return torch.from_numpy(np.asarray(SimpleNamespace(owner=array, __array_interface__=interface)))
+
+
+def _is_traceable(value: Any) -> bool:
+    """Whether it needs none of the checks, which the compiler cannot follow."""
+    if type(value) in (list, tuple):
+        return all(type(x) is not np.ndarray and _is_traceable(x) for x in value)
+    return type(value) in (np.ndarray, bool, float) or (type(value) is int and abs(value) < 2**53)
 
 
 def _copied(array: np.ndarray) -> torch.Tensor:
@@ -120,6 +135,42 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(column, Lists) and depth < _MOST_DIMS:
         raise ValueError("a column in it has rows of differing length")
     return column
+
+
+def joined_rows(rows: Any, name: str) -> tuple[Any, Any]:
+    """The values and the lengths of rows that differ in their first dim. Empty ones fit any."""
+    if isinstance(rows, torch.Tensor) and rows.is_nested:
+        if rows.layout != torch.jagged or not isinstance(rows.shape[1], torch.SymInt):
+            rows = rows.unbind()
+        else:
+            whole: Any = rows.detach().contiguous()
+            offsets = whole.offsets()
+            return whole.values()[int(offsets[0]) : int(offsets[-1])], offsets.diff()
+    if not isinstance(rows, (list, tuple)):
+        array = rows if isinstance(rows, torch.Tensor) else as_array_or_lists(rows, name)
+        if isinstance(array, Lists):
+            return as_tensor(array.values, name), array.lengths
+        if isinstance(array, np.ndarray) and array.dtype == object:
+            return joined_rows(list(array), name)
+        if (table := as_tensor(array, name)).dim() < 2:
+            raise ValueError(f"{name} has shape {tuple(table.shape)}; a row needs a dim of steps")
+        return table.flatten(0, 1), np.full(len(table), table.shape[1])
+    if all(type(row) is list and _NUMBERS.issuperset(map(type, row)) for row in rows):
+        steps = list(chain.from_iterable(rows))
+        return as_tensor(steps or np.zeros(0, np.int64), name), np.array(list(map(len, rows)), int)
+    tensors = [as_tensor(row, f"{name}[{i}]") for i, row in enumerate(rows)]
+    model = next((i for i, x in enumerate(tensors) if x.shape[:1] != (0,)), 0)
+    for i, tensor in enumerate(tensors):
+        check_storage(f"{name}[{i}]", tensor)
+        alike = (tensor.dtype, tensor.shape[1:]) == (tensors[model].dtype, tensors[model].shape[1:])
+        if not tensor.dim() or (len(tensor) and not alike):
+            forms = [f"{x.dtype} of shape {tuple(x.shape)}" for x in (tensor, tensors[model])]
+            raise ValueError(
+                f"{name}[{i}] is {forms[0]}, and {name}[{model}] {forms[1]}; rows need a first "
+                "dim, and may differ only in that"
+            )
+    filled = [tensor.detach() for tensor in tensors if len(tensor)] or tensors[:1]
+    return torch.cat(filled), list(map(len, tensors))
 
 
 def usable_strides(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, ...]:

@@ -126,7 +126,9 @@ class _Writer:
         """The lines that remember the options, and those that test all arguments."""
         options, differs, unpack = [], [f"backend() != {chosen_backend()!r}"], []
         for i, (parameter, arg) in enumerate(zip(self.planned.parameters, self.planned.args)):
-            if parameter.role == "per_call":
+            if parameter.role == "per_call" and parameter.listed and arg is not None:
+                differs.append(f"type(a{i}) is not list or len(a{i}) != {len(arg)}")
+            elif parameter.role == "per_call" and arg is not None:
                 differs.append(f"type(a{i}) is not {type(arg.value).__name__}")
             elif parameter.role != "tensor" or arg is None:
                 copied = f"args[{i}][:]" if parameter.listed and arg is not None else f"args[{i}]"

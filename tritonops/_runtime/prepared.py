@@ -181,7 +181,7 @@ class PreparedCalls:
             if type(arg) not in types and (classes or role != "tensor"):
                 return None
             if arg is None or role == "per_call":
-                family.append(None)
+                family.append(len(arg) if listed and arg is not None else None)
                 continue
             items = arg if listed else (arg,)
             family.append(len(items))
@@ -425,7 +425,9 @@ def _as_planned(
     supplies: dict[str, Iterator[Any]] = {"tensor": iter(layouts), "size": iter(sizes[start:])}
     planned = []
     for i, (parameter, arg) in enumerate(zip(parameters, args)):
-        if parameter.role == "per_call":
+        if parameter.role == "per_call" and parameter.listed:
+            arg = arg and [call.trace.symbol(f"a{i}[{j}]", n, True) for j, n in enumerate(arg)]
+        elif parameter.role == "per_call":
             arg = call.trace.symbol(f"a{i}", arg, per_call=True)
         elif arg is not None and (supply := supplies.get(parameter.role)):
             arg = [next(supply) for _ in arg] if parameter.listed else next(supply)

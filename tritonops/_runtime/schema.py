@@ -16,6 +16,7 @@ _TYPES: dict[str, Collection[type]] = {
     "int": {int},
     "float": {float},
     "bool": {bool},
+    "Scalar": {int, float, bool},
     "str": {str},
     "ScalarType": {torch.dtype},
     "MemoryFormat": {torch.memory_format},
@@ -27,7 +28,7 @@ class Parameter(NamedTuple):
 
     tensor    a new size is cheap, and a new rank or dtype needs a new plan
     size      a `SymInt`, which is treated as a tensor's size is
-    per_call  a number that each call hands to the kernel, at no cost
+    per_call  a number, or a list of them, that each call hands to the kernel, at no cost
     option    anything else: a new value needs a new plan
     """
 
@@ -49,6 +50,7 @@ def parameters_of(schema: str, per_call: Collection[str]) -> tuple[Parameter, ..
         kind, written, listed, optional, name, default = match.groups()
         role: Any = {"Tensor": "tensor", "SymInt": "size"}.get(kind, "option")
         types = {list, tuple} if listed else set(_TYPES[kind])
+        types -= {tuple} if name in per_call else set()
         parameter = Parameter(
             name,
             "per_call" if name in per_call else role,

@@ -1,6 +1,9 @@
 """Loaders and buffers."""
 
+from tritonops._core.ragged import Pack, Packed, Pad, Padded
+from tritonops._ops.read.ragged import Ragged
 from tritonops.data._collate import collate
+from tritonops.data._loader.lengths import LengthSampler
 from tritonops.data._loader.loader import DeviceDataLoader
 from tritonops.data._loader.samplers import LabelSampler, UniformSampler, WeightedSampler
 from tritonops.data._loader.stream import Stream
@@ -16,6 +19,12 @@ name_old_modules(
 __all__ = [
     "DeviceDataLoader",
     "LabelSampler",
+    "LengthSampler",
+    "Pack",
+    "Packed",
+    "Pad",
+    "Padded",
+    "Ragged",
     "ReplayBuffer",
     "Stream",
     "Transitions",

@@ -19,7 +19,11 @@ from tritonops._tensors.foreign import is_foreign, readable, reading
 class _HasArrayInterface(type):
     def __instancecheck__(cls, item: Any) -> bool:
         # Asked of the type, since a PIL image makes a copy of itself to answer.
-        return hasattr(type(item), "__array_interface__") or is_foreign(item)
+        return (
+            hasattr(type(item), "__array_interface__")
+            or is_foreign(item)
+            or hasattr(item, "__dlpack__")
+        )
 
 
 class _OtherArray(metaclass=_HasArrayInterface):

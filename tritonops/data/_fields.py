@@ -27,7 +27,8 @@ def _is_numbers(value: Any) -> bool:
     """A list of numbers, or of such lists, is one field."""
     if not isinstance(value, list) or not value:
         return False
-    return isinstance(value[0], (Number, np.generic)) or _is_numbers(value[0])
+    first = next((entry for entry in value if type(entry) is not list or entry), None)
+    return isinstance(first, (Number, np.generic)) or _is_numbers(first)
 
 
 def flatten_with_paths(nest: Any, name: str, is_leaf: Any = None) -> tuple[list[Any], Any]:
@@ -40,14 +41,26 @@ def flatten_with_paths(nest: Any, name: str, is_leaf: Any = None) -> tuple[list[
     return flatten_with_paths(structure.unflatten(opened), name, is_leaf)
 
 
+def copied_nest(nest: Any) -> Any:
+    """The same options in new containers, which the caller cannot change."""
+    pairs, structure = flatten_with_paths(nest, "an option")
+    return structure.unflatten([value for _, value in pairs])
+
+
 def _opened(value: Any, name: str) -> Any:
     if is_hugging_face_dataset(value):
         return dataset_columns(value, name)
     return dict(value) if isinstance(value, Mapping) else value
 
 
-def flatten(nest: Any, name: str) -> Fields:
-    pairs, structure = flatten_with_paths(nest, name, _is_numbers)
+def _is_numbers_or_empty(value: Any) -> bool:
+    return (type(value) is list and not value) or _is_numbers(value)
+
+
+def flatten(nest: Any, name: str, empty_rows: bool = False) -> Fields:
+    """With `empty_rows`, an empty list is a field too."""
+    is_leaf = _is_numbers_or_empty if empty_rows else _is_numbers
+    pairs, structure = flatten_with_paths(nest, name, is_leaf)
     if not pairs:
         raise ValueError(f"{name} is empty; give at least one tensor or array")
     paths = [path for path, _ in pairs]
@@ -86,7 +99,15 @@ def stack_rows(nest: Any, name: str, count: int) -> Any:
         for i, row in enumerate(rows):
             if isinstance(row, torch.Tensor):
                 check_storage(f"{name}[{i}]", row)
-        return torch.stack(tensors)
+        stacked = torch.stack(tensors)
+        for i, row in enumerate(tensors):
+            promoted = stacked.is_floating_point() and not row.is_floating_point() and row.is_cpu
+            if promoted and not stacked[i].to(row.dtype).equal(row):
+                raise TypeError(
+                    f"{name}[{i}] has integers that {stacked.dtype}, the dtype of other rows, "
+                    "cannot hold; give all rows one dtype"
+                )
+        return stacked
 
     def visit(value: Any) -> Any:
         rows = _is_rows(value, (count,))
@@ -109,7 +130,7 @@ def builder(structure: Any) -> Callable[[list[Any]], Any]:
     return structure.unflatten
 
 
-def option_per_field(nest: Any, fields: Fields, kind: type = Convert, name: str = "") -> list[Any]:
+def option_per_field(nest: Any, fields: Fields, kind: Any = Convert, name: str = "") -> list[Any]:
     """Each field's `kind` or None, from a nest that mirrors the fields' and may leave some out."""
     result: list[Any] = [None] * len(fields.names)
     places = {_keys(path): i for i, path in enumerate(fields.paths)}
@@ -118,7 +139,8 @@ def option_per_field(nest: Any, fields: Fields, kind: type = Convert, name: str 
         if value is None:
             continue
         if not isinstance(value, kind):
-            wanted = "a Convert" if kind is Convert else f"an {kind.__name__}"
+            kinds = [each.__name__ for each in (kind if isinstance(kind, tuple) else [kind])]
+            wanted = ", ".join(f"a{'n' * (each[0] in 'Ai')} {each}" for each in kinds)
             raise TypeError(f"{where} is a {type(value).__name__}; give {wanted} or None")
         if _keys(path) not in places and (path or len(result) > 1):
             raise ValueError(

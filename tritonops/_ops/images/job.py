@@ -87,3 +87,15 @@ class Job(NamedTuple):
     src: Layout
     rows: Selection = Selection()
     recipe: Recipe = Recipe()
+
+
+class RaggedJob(NamedTuple):
+    """The same for rows of differing length; see `read/ragged.py`. All have one `index`."""
+
+    outs: list[Layout]
+    spans: Layout
+    values: Layout
+    indices: Layout
+    recipe: Recipe
+    padding: int | None  # the bits of its value, or None to pack the rows
+    left: bool = False  # the side of the padding

@@ -122,7 +122,7 @@ def _move_bands(
         if SPEC.column_channels:
             column = _source_channel(column, SPEC)
         columns += (_locate(column + left, image.x, SPEC),)
-        cut = tl.where(_within(x + i - cut_left, image.cutout), cut_lines, 0)
+        cut = tl.where(within(x + i - cut_left, image.cutout), cut_lines, 0)
         kept += (tl.where(exists, ~cut, 0),)
         read += (tl.where(columns[i][0], kept[i] & sourced, 0),)
     planes: tl.tuple = ()
@@ -133,7 +133,7 @@ def _move_bands(
         planes += (src + channel * image.src_plane,)
     statistics: tl.tuple = ()
     for i in tl.static_range(SPEC.columns if SPEC.column_channels else SPEC.planes):
-        statistics += (_statistics(image, (x if SPEC.column_channels else plane) + i, SPEC),)
+        statistics += (channel_statistics(image, (x if SPEC.column_channels else plane) + i, SPEC),)
 
     line, bit = y + top, tl.full((), 1, tl.int32)
     while bit < 1 << image.band:
@@ -144,7 +144,7 @@ def _move_bands(
             for i in tl.static_range(SPEC.columns):
                 value = _read(planes[p], source, columns[i], (read[i] & read_bit) != 0, SPEC)
                 pair = statistics[i if SPEC.column_channels else p]
-                values += (_finish(value, pair, (kept[i] & bit) != 0, SPEC),)
+                values += (finished(value, pair, (kept[i] & bit) != 0, SPEC),)
         _write(dst, values, (written & bit) != 0, image, SPEC)
         dst += multiple(image.y.dst_stride, SPEC.columns)
         line, bit = line + 1, bit << 1
@@ -222,7 +222,7 @@ def _below(bits: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _within(at: tl.tensor, size: tl.tensor) -> tl.tensor:
+def within(at: tl.tensor, size: tl.tensor) -> tl.tensor:
     """`0 <= at < size`, in one comparison."""
     unsigned: tl.constexpr = tl.uint64 if size.dtype == tl.int64 else tl.uint32
     return at.to(unsigned) < size.to(unsigned)
@@ -236,7 +236,7 @@ def _locate(at: tl.tensor, axis: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """
     inside = at == at
     if SPEC.padding == "zeros":
-        inside = _within(at, axis.size)
+        inside = within(at, axis.size)
     elif SPEC.padding == "replicate":
         at = tl.minimum(tl.maximum(at, 0), axis.size - 1)
     elif SPEC.padding == "reflect":
@@ -244,7 +244,7 @@ def _locate(at: tl.tensor, axis: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     if SPEC.resizes:
         working: tl.constexpr = triton_type(SPEC.working)
         at -= axis.margin
-        inside &= _within(at, axis.scaled)
+        inside &= within(at, axis.scaled)
         ratio = (axis.source.to(tl.float64) / axis.scaled.to(tl.float64)).to(working)
         exact = tl.maximum(ratio * (at.to(working) + 0.5) - 0.5, 0.0)
         low = tl.minimum(exact.to(at.dtype), axis.source - 1)
@@ -265,7 +265,7 @@ def _source_channel(channel: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _statistics(image: tl.tuple, channel: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+def channel_statistics(image: tl.tuple, channel: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     """A channel's mean, and the inverse of its std."""
     if SPEC.working is None:
         pair = (channel, channel)  # never read
@@ -297,13 +297,13 @@ def _read(
     plane: tl.tensor, line: tl.tuple, column: tl.tuple, reads: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
     """One pixel: as it is stored, or as a number if there is arithmetic to come."""
-    value = _pixel(plane + line[1] + column[1], reads, SPEC)
+    value = load_pixel(plane + line[1] + column[1], reads, SPEC)
     if SPEC.resizes:
         _, y, next_y, y_weight = line
         _, x, next_x, x_weight = column
-        right = _pixel(plane + y + next_x, reads, SPEC)
-        below = _pixel(plane + next_y + x, reads, SPEC)
-        corner = _pixel(plane + next_y + next_x, reads, SPEC)
+        right = load_pixel(plane + y + next_x, reads, SPEC)
+        below = load_pixel(plane + next_y + x, reads, SPEC)
+        corner = load_pixel(plane + next_y + next_x, reads, SPEC)
         upper = value * (1 - x_weight) + right * x_weight
         lower = below * (1 - x_weight) + corner * x_weight
         value = upper * (1 - y_weight) + lower * y_weight
@@ -311,7 +311,7 @@ def _read(
 
 
 @triton.jit
-def _pixel(pointers: tl.tensor, reads: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+def load_pixel(pointers: tl.tensor, reads: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     value = tl.load(pointers, reads, other=0)
     if SPEC.working is not None:
         value = to_number(value, SPEC.src).to(triton_type(SPEC.working))
@@ -319,7 +319,7 @@ def _pixel(pointers: tl.tensor, reads: tl.tensor, SPEC: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _finish(value: tl.tensor, pair: tl.tuple, keep: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+def finished(value: tl.tensor, pair: tl.tuple, keep: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """A pixel as it is stored. Without arithmetic, one that is not kept was read as zero."""
     if SPEC.working is not None:
         value = (value * tl.full((), SPEC.scale, value.dtype) - pair[0]) * pair[1]

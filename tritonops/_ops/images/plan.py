@@ -91,11 +91,7 @@ def plan_jobs(call: Call, jobs: Sequence[Job]) -> None:
     for start in range(0, len(tiled), group):
         part = tiled[start : start + group]
         length = min(next(length for length in LENGTHS if length >= len(part)), group)
-        last = call.steps[-1] if len(call.steps) > before else None
-        copies = None
-        if isinstance(last, Launch) and _fits_beside(last, room - length * size):
-            copies = last
-            call.steps.pop()
+        copies = take_launch(call, before, room - length * size, copy_kernel)
         _launch(call, part, length, rank, copies, jobs[0].rows)
 
 
@@ -111,10 +107,26 @@ def _as_move(job: Job) -> Move | None:
     return None
 
 
-def _fits_beside(launch: Launch, room: int) -> bool:
-    if launch.variant.kernel is not copy_kernel:
+def take_launch(call: Call, first: int, room: int, *kernels: Any) -> Launch | None:
+    """Remove the last launch, for another kernel to run its programs too.
+
+    It must be from step `first` on, be of one of `kernels`, and have `room` for its parameters.
+    """
+    last = call.steps[-1] if len(call.steps) > first else None
+    if not isinstance(last, Launch) or last.variant.kernel not in kernels:
+        return None
+    if sum(4 if kind == "i32" else 8 for kind in leaves(last.variant.types)) > room:
+        return None
+    call.steps.pop()
+    return last
+
+
+def is_wide(launch: Launch | None) -> bool:
+    """Whether a launch of the copy kernel or the image kernel has 64-bit numbers."""
+    if launch is None:
         return False
-    return sum(4 if kind == "i32" else 8 for kind in leaves(launch.variant.types)) <= room
+    number = "repeat" if launch.variant.kernel is copy_kernel else "first"
+    return "i64" in leaves(launch.variant.types[launch.variant.kernel.arg_names.index(number)])
 
 
 def _launch(
@@ -125,12 +137,11 @@ def _launch(
     images = [_padded(each.args, specs.index(each.spec), rank) for each in tiled]
     starts = list(accumulate((x.tiles for x in tiled), initial=copies.programs if copies else 0))
     spare = length - len(tiled)
-    wide_copies = copies is not None and "i64" in leaves(copies.variant.types[-2])
     call.launch(
         image_kernel,
         starts[-1],
         warps=WARPS,
-        wide=wide_copies or any(each.wide for each in tiled) or rows.first >= NARROW_LIMIT,
+        wide=is_wide(copies) or any(each.wide for each in tiled) or rows.first >= NARROW_LIMIT,
         asserts=any(spec.strict and spec.index for spec in specs)
         or (copies is not None and copies.variant.asserts),
         loads_first=not any(spec.resizes for spec in specs),  # resizing needs the registers
@@ -170,7 +181,7 @@ def _roles(job: Job, src: Layout) -> tuple[list[Dim], Dim, Dim, Dim, bool]:
     return [sample, *rest], plane, y, x, in_columns
 
 
-def _statistic(call: Call, value: Any, inverted: bool) -> tuple[Statistic, Pointer, int]:
+def plan_statistic(call: Call, value: Any, inverted: bool) -> tuple[Statistic, Pointer, int]:
     if not isinstance(value, Layout):
         values = tuple(1 / x if inverted else x for x in _convert.each_channel(value))
         return Statistic(Constants(values), None), address(None), 0
@@ -218,8 +229,8 @@ def _tile(call: Call, job: Job) -> _Tiled:
 
     computes = convert is not None and convert.dtype.is_floating_point
     working = _convert.working_dtype(convert, src.dtype) if convert and computes else None
-    mean_spec, mean_address, mean_stride = _statistic(call, mean, False)
-    std_spec, std_address, std_stride = _statistic(call, std, True)
+    mean_spec, mean_address, mean_stride = plan_statistic(call, mean, False)
+    std_spec, std_address, std_stride = plan_statistic(call, std, True)
     index, chosen = job.rows.indices, augment or Augment()
     spec = ImageSpec(
         dst=ELEMENTS[dst.dtype],

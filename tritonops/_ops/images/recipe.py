@@ -72,14 +72,14 @@ def check_augments(
     names: Sequence[str], batches: Sequence[Layout], recipes: Sequence[Recipe]
 ) -> None:
     """Warn of Augments that may not do what was meant to these fields of a loader or a buffer."""
-    cropped: dict[Augment, tuple[str, Any]] = {}
+    cropped: dict[Any, tuple[str, Any]] = {}
     for name, batch, (convert, augment, *_) in zip(names, batches, recipes):
         if augment:
             warn_of_interleaved(convert, batch.shape[1:], name)
         if augment and augment.crop:
             turned = convert is not None and convert.layout == "HWC"
             image = (convert and convert.size) or tuple(batch.shape[-2 - turned :][:2])
-            first, size = cropped.setdefault(augment, (name, image))
+            first, size = cropped.setdefault(augment.crop, (name, image))
             if size != image:
                 warnings.warn(
                     f"{first} and {name} have one crop, but images of {size} and {image}, so their "

@@ -15,11 +15,12 @@ def resized(batch: Tensor, convert: Convert, working: torch.dtype) -> Tensor:
     assert convert.size
     fits, image = fitted(convert, *batch.shape[-2:]), batch.shape[-2:]
     (height, top), (width, left) = fits
-    if height * width > 2 * convert.size[0] * convert.size[1]:  # most of it would be cut off
-        batch = batch.to(working)
-        for dim, source, fit, size in zip((-2, -1), image, fits, convert.size):
-            taps = _taps(dim, source, *fit, size, batch)
-            batch = sum(batch.index_select(dim, at) * weight for at, weight in taps)
+    if _mostly_cut(fits, convert.size):
+        for dim in (-2, -1) if image[0] > image[1] else (-1, -2):  # first the axis that is cut
+            like = batch.new_empty(0, dtype=working)
+            taps = _taps(dim, image[dim], *fits[dim], convert.size[dim], like)
+            low, high = (batch.index_select(dim, at).to(working) * weight for at, weight in taps)
+            batch = low + high
         return batch
     planes = F.interpolate(
         batch.to(working).flatten(0, -3)[:, None], (height, width), mode="bilinear"
@@ -32,14 +33,34 @@ def resized(batch: Tensor, convert: Convert, working: torch.dtype) -> Tensor:
 
 def resizing_gradient(grad: Tensor, convert: Convert, image: Any) -> Tensor:
     """For an `image` of this height and width."""
-    for dim, source, (scaled, margin) in zip((-2, -1), image, fitted(convert, *image)):
-        shape, size = list(grad.shape), grad.shape[dim]
+    assert convert.size
+    fits = fitted(convert, *image)
+    if not (any(isinstance(n, torch.SymInt) for n in image) or _mostly_cut(fits, convert.size)):
+        (height, top), (width, left) = fits
+        bottom, right = convert.size[0] - height - top, convert.size[1] - width - left
+        planes = F.pad(grad.flatten(0, -3)[:, None], (-left, -right, -top, -bottom))
+        planes = torch.ops.aten.upsample_bilinear2d_backward(
+            planes, [height, width], [planes.shape[0], 1, *image], False
+        )
+        return planes.reshape(*grad.shape[:-2], *image)
+    for dim in (-1, -2) if image[0] > image[1] else (-2, -1):
+        shape, size, source, (scaled, margin) = (
+            list(grad.shape),
+            grad.shape[dim],
+            image[dim],
+            fits[dim],
+        )
         at = _along(dim, torch.arange(size, device=grad.device) - margin)
         inside, shape[dim] = grad.where((at >= 0) & (at < scaled), 0), source
         grad = grad.new_zeros(shape)
         for index, weight in _taps(dim, source, scaled, margin, size, grad):
             grad = grad.index_add(dim, index, inside * weight)
     return grad
+
+
+def _mostly_cut(fits: list[tuple[int, int]], size: tuple[int, int]) -> bool:
+    """Whether the whole scaled image, which torch would make, is much larger than the result."""
+    return fits[0][0] * fits[1][0] > 2 * size[0] * size[1]
 
 
 def _along(dim: int, vector: Tensor) -> Tensor:

@@ -2,17 +2,20 @@
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import islice
 from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
+from tritonops._core.dtypes import is_indexable
 from tritonops._core.layout import Layout, dense
+from tritonops._ops.copy.converting import can_rearrange, convert_on_cpu
+from tritonops._ops.copy.row_index import check_below
 from tritonops._ops.images.job import Job, Selection
 from tritonops._ops.images.recipe import Recipe
-from tritonops._runtime.call import Call
+from tritonops._runtime.call import Call, TorchStep
 
 _KINDS: dict[str, type["Field"]] = {}
 
@@ -24,12 +27,13 @@ class Field(ABC):
     `__init__`. So the methods may use only those two.
 
     Args:
-        tensors: All on one device. The first has an entry for each row, and is cut when only some
-            rows move to a device. `results` and `jobs` find layouts in their place.
+        tensors: All on one device. The first has an entry for each row. `results`, `jobs` and
+            `on_cpu` find layouts in their place.
         options: Numbers, strings, None, and tuples of them.
     """
 
     outputs: ClassVar[int] = 1  # the tensors that a batch of it has
+    sizes: Sequence[int] = ()  # for `results`, `jobs` and `read`: what `measure` gave for the batch
 
     def __init__(self, tensors: Sequence[Any], options: tuple[Any, ...] = ()) -> None:
         self.tensors, self.options = list(tensors), options
@@ -52,7 +56,7 @@ class Field(ABC):
         """The dense layouts of `count` rows after `recipe`, or an error that blames `name`."""
 
     @abstractmethod
-    def jobs(self, call: Call, outs: list[Layout], rows: Selection, recipe: Recipe) -> list[Job]:
+    def jobs(self, call: Call, outs: list[Layout], rows: Selection, recipe: Recipe) -> list[Any]:
         """What fills `outs` on the kernels. The jobs of all fields share a launch, so none may read
         what another writes: give such a one to `plan.run_jobs` first."""
 
@@ -70,9 +74,42 @@ class Field(ABC):
         text = ", ".join(f"{x.dtype} of shape {shape}" for x, shape in zip(self.tensors, shapes))
         return text if type(self) is Dense else f"{type(self).__name__}{self.options}: {text}"
 
-    def value(self, *outs: Tensor) -> Any:
+    def value(self, outs: Sequence[Tensor], sizes: Sequence[int]) -> Any:
         """What stands for the field in a batch."""
-        return outs if self.outputs > 1 else outs[0]
+        return tuple(outs) if self.outputs > 1 else outs[0]
+
+    # The rest is optional.
+
+    @property
+    def measures(self) -> int:
+        """How many numbers the host must know of a batch's rows to shape its tensors."""
+        return 0
+
+    def measure(self, rows: Tensor, batch: Tensor, batches: int) -> list[Tensor]:
+        """Those numbers, as vectors over so many `batches`. `batch` says where each row goes."""
+        return []
+
+    def on_cpu(
+        self, call: Call, outs: list[Layout], index: Any, recipe: Recipe
+    ) -> list[Layout | TorchStep] | None:
+        """A quicker `read` for CPU tensors, as prepared steps that check the `index`, or None."""
+        return None
+
+    def subset(self, rows: Tensor, select: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+        """The tensors of a field with only these rows. `select` gathers and moves."""
+        return [select(self.tensors[0], rows), *self.tensors[1:]]
+
+    def subset_bytes(self, rows: Tensor) -> int:
+        """The memory of what `subset` gathers."""
+        return len(rows) * self.tensors[0][:1].nbytes
+
+    def items(self, value: Any) -> Sequence[Any]:
+        """The rows of a batch, for a loader's `dataset`."""
+        return list(zip(*value)) if self.outputs > 1 else value.unbind()
+
+    def of_items(self, items: Sequence[Any]) -> Self | None:
+        """A field with these rows, if they cannot simply be stacked."""
+        return None
 
 
 class Dense(Field):
@@ -88,6 +125,26 @@ class Dense(Field):
     def read(self, rows: Selection, recipe: Recipe) -> list[Tensor]:
         return [rows.read(self.tensors[0], recipe)]
 
+    def on_cpu(
+        self, call: Call, outs: list[Layout], index: Any, recipe: Recipe
+    ) -> list[Layout | TorchStep] | None:
+        (x,), convert = self.tensors, recipe.convert
+        suits = is_indexable(x.dtype) and (convert is None or can_rearrange(x.dtype))
+        if not (suits and recipe.is_plain) or 0 in x.shape:
+            return None
+        rows = call.torch(_select, x, index)
+        if convert:
+            convert_on_cpu(call, outs[0], rows, x.dtype, convert)
+        return [outs[0] if convert else rows]
+
+
+def _select(source: Tensor, index: Tensor) -> Tensor:
+    try:  # torch checks the range on its way, but does not say where it failed
+        return source.index_select(0, index)
+    except (IndexError, RuntimeError):
+        check_below(index, len(source))
+        raise
+
 
 def field_of_kind(kind: str, tensors: Sequence[Any], options: tuple[Any, ...]) -> Field:
     """Pickles name this function, and no class."""
@@ -101,11 +158,14 @@ def encode_kinds(fields: Sequence[Field]) -> str:
     return repr([(type(field).__name__, len(field.tensors), field.options) for field in fields])
 
 
-def decode_fields(tensors: Sequence[Any], kinds: str) -> list[Field]:
+def decode_fields(tensors: Sequence[Any], kinds: str, sizes: Sequence[int] | None) -> list[Field]:
     if not kinds:
         return [Dense([tensor]) for tensor in tensors]
-    left = iter(tensors)
-    return [field_of_kind(kind, [*islice(left, n)], how) for kind, n, how in _parsed(kinds)]
+    left, numbers = iter(tensors), iter(sizes or ())
+    fields = [field_of_kind(kind, [*islice(left, n)], how) for kind, n, how in _parsed(kinds)]
+    for field in fields:
+        field.sizes = list(islice(numbers, field.measures))
+    return fields
 
 
 _parsed = lru_cache(maxsize=256)(ast.literal_eval)

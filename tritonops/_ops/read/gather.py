@@ -61,9 +61,11 @@ def _encoded(convert: Any, fields: Any) -> str:
     return ";".join([encode(each) for each in convert])
 
 
-def reads_of(tensors: Any, rows: Selection, text: str, statistics: Any, kinds: str) -> list[Read]:
+def reads_of(
+    tensors: Any, rows: Selection, text: str, statistics: Any, kinds: str, sizes: Any = None
+) -> list[Read]:
     """The same `rows` of each field."""
-    fields = decode_fields(tensors, kinds)
+    fields = decode_fields(tensors, kinds, sizes)
     pairs = enumerate(zip(fields, decode_recipes(text, statistics, len(fields))))
     return [Read(field, rows, recipe, f"fields[{i}]") for i, (field, recipe) in pairs]
 
@@ -82,13 +84,14 @@ def _spanned(
     statistics: Any,
     generator: Any,
     kinds: str,
+    sizes: Any,
 ) -> list[Read]:
     check_index(tensors, order)
     length = order.shape[0]
     if count < 0 or start < 0 or start > length - count:
         raise IndexError(f"start={start} and count={count} do not fit an index of {length} entries")
     rows = Selection(order.narrow(0, start, count), generator, start)
-    return reads_of(tensors, rows, text, statistics, kinds)
+    return reads_of(tensors, rows, text, statistics, kinds, sizes)
 
 
 def _backward(
@@ -98,7 +101,7 @@ def _backward(
     recipes = decode_recipes(text, statistics, len(fields))
     for grad, (field, needed), recipe in zip(grads, fields, recipes):
         if needed and (recipe.convert is None or recipe.convert.dtype.is_floating_point):
-            totals = _sum_rows(recipe_gradient(grad, field, recipe), index, field.shape[0])
+            totals = sum_rows(recipe_gradient(grad, field, recipe), index, field.shape[0])
             gradients.append(cast_gradient(totals, field.dtype))
         else:
             gradients.append(None)
@@ -147,9 +150,10 @@ _gather, _attempt = _calls.call, _calls.attempt
 # For a stretch of a longer index, so that a loader slices no tensor for a batch.
 gather_span = reading_operator(
     '_gather_span(Tensor[] fields, Tensor order, SymInt start, SymInt count, str convert="", '
-    'Tensor[]? statistics=None, Tensor? generator=None, str kinds="") -> Tensor[]',
+    'Tensor[]? statistics=None, Tensor? generator=None, str kinds="", '
+    "SymInt[]? sizes=None) -> Tensor[]",
     _spanned,
-    per_call=["start"],
+    per_call=["start", "sizes"],
 )
 
 
@@ -190,11 +194,11 @@ def _sum_plan(call: Call, totals: Layout, rows: Layout, index: Layout, length: i
 
 def _sum_vmap(size: int, dims: Any, rows: Tensor, index: Tensor, length: int) -> Tensor:
     rows = batch_first(rows, dims[0], size).flatten(0, 1)
-    totals = _sum_rows(rows, _flat_index(index, dims[1], size, length), size * length)
+    totals = sum_rows(rows, _flat_index(index, dims[1], size, length), size * length)
     return totals.unflatten(0, (size, length))
 
 
-_sum_rows = Operator(
+sum_rows = Operator(
     "_sum_rows(Tensor rows, Tensor index, SymInt length) -> Tensor",
     result=_totals,
     reference=_sum_reference,

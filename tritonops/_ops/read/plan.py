@@ -8,24 +8,23 @@ import torch
 from torch import Tensor
 
 from tritonops._core.checks import check_alike
-from tritonops._core.dtypes import is_indexable
 from tritonops._core.layout import Layout, dense
-from tritonops._ops.copy.converting import can_rearrange, convert_on_cpu, kernels_can_convert
+from tritonops._ops.copy.converting import kernels_can_convert
 from tritonops._ops.copy.row_index import (
-    check_below,
     check_index,
     check_range,
     plan_check_of_empty_rows,
 )
-from tritonops._ops.images.job import Job, Selection
+from tritonops._ops.images.job import Job, RaggedJob, Selection
 from tritonops._ops.images.recipe import Recipe
-from tritonops._ops.read.field import Dense, Field
+from tritonops._ops.read.field import Field
 from tritonops._runtime.backend import HAS_TRITON
-from tritonops._runtime.call import Call, TorchStep
+from tritonops._runtime.call import Call
 from tritonops._runtime.library import Operator
 
 if HAS_TRITON:
     from tritonops._ops.images.plan import plan_jobs
+    from tritonops._ops.read.ragged_plan import plan_offsets, plan_ragged
 
 
 class Read(NamedTuple):
@@ -45,7 +44,7 @@ def reading_operator(schema: str, reads_of: Callable[..., list[Read]], **options
         reference=lambda *args: _read(reads_of(*args), False),
         plan=lambda call, outs, *args: plan_reads(call, outs, reads_of(*args)),
         on_cpu=lambda call, outs, *args: (
-            _prepared_selects(call, outs, reads_of(*args))
+            _prepared_steps(call, outs, reads_of(*args))
             or call.torch(lambda *args: _read(_in_range(reads_of(*args)), True), *args)
         ),
         check_values=lambda *args: _in_range(reads_of(*args)),
@@ -71,10 +70,10 @@ def plan_reads(call: Call, outs: Sequence[Layout], reads: Sequence[Read]) -> Non
     run_jobs(call, jobs)
 
 
-def run_jobs(call: Call, jobs: Sequence[Job]) -> None:
+def run_jobs(call: Call, jobs: Sequence[Job | RaggedJob]) -> None:
     """Add their launches. Where a Convert is torch's, the kernel only gathers."""
     on_kernels, by_torch = [], []
-    for job in jobs:
+    for job in (job for job in jobs if isinstance(job, Job)):
         dst, src, rows, recipe = job
         if rows.indices and not rows.lenient:
             check_index([src], rows.indices)
@@ -84,7 +83,11 @@ def run_jobs(call: Call, jobs: Sequence[Job]) -> None:
             by_torch.append(job._replace(src=raw))
             job = Job(raw, src, rows)
         on_kernels.append(job)
+    ragged = [job for job in jobs if isinstance(job, RaggedJob)]
+    plan_offsets(call, ragged)
+    before = len(call.steps)
     plan_jobs(call, on_kernels)
+    plan_ragged(call, ragged, before)
     for dst, raw, rows, recipe in by_torch:
         rows = rows._replace(indices=rows.indices and call.view(rows.indices))
         call.torch(Tensor.copy_, call.view(dst), call.torch(Selection.finish, rows, raw, recipe))
@@ -101,39 +104,15 @@ def _in_range(reads: list[Read]) -> list[Read]:
     return reads
 
 
-def _prepared_selects(
-    call: Call, outs: Sequence[Layout], reads: Sequence[Read]
-) -> list[Layout | TorchStep] | None:
-    """For CPU tensors: bare `index_select`s, which also check the index, if they suffice."""
-    if not (reads and all(map(_is_one_select, reads))):
+def _prepared_steps(call: Call, outs: Sequence[Layout], reads: Sequence[Read]) -> list[Any] | None:
+    """For CPU tensors: each field's quicker way, if all have one."""
+    rows = reads[0].rows if reads else None
+    if rows is None or rows.lenient or rows.indices.dtype not in (torch.int64, torch.int32):
         return None
-    index, sources = call.view(reads[0].rows.indices), [read.field.tensors[0] for read in reads]
-    shortest, batches = min(source.shape[0] for source in sources), list[Layout | TorchStep]()
-    for out, source, read in zip(outs, sources, reads):
-        rows = call.torch(_select, source, index, shortest)
-        if read.recipe.convert:
-            convert_on_cpu(call, out, rows, source.dtype, read.recipe.convert)
-        batches.append(out if read.recipe.convert else rows)
+    left, index, batches = iter(outs), call.view(rows.indices), list[Any]()
+    for field, _, recipe, _ in reads:
+        if not (steps := field.on_cpu(call, list(islice(left, field.outputs)), index, recipe)):
+            call.steps.clear()
+            return None
+        batches += steps
     return batches
-
-
-def _is_one_select(read: Read) -> bool:
-    field, rows, recipe, _ = read
-    source = field.tensors[0]
-    return (
-        type(field) is Dense
-        and not rows.lenient
-        and rows.indices.dtype in (torch.int64, torch.int32)
-        and is_indexable(source.dtype)
-        and 0 not in source.shape
-        and recipe.is_plain
-        and (recipe.convert is None or can_rearrange(source.dtype))
-    )
-
-
-def _select(source: Tensor, index: Tensor, shortest: int) -> Tensor:
-    try:  # torch checks the range on its way, but does not say where it failed
-        return source.index_select(0, index)
-    except (IndexError, RuntimeError):
-        check_below(index, shortest)
-        raise

@@ -1,6 +1,6 @@
 """How many rows a rank gets in an epoch, and where its batches start."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Batching(NamedTuple):
@@ -11,6 +11,7 @@ class Batching(NamedTuple):
     drop_last: bool
     rank: int
     world_size: int
+    starts: Any = None  # if batches differ in size: where each starts, and where the last ends
 
     @property
     def own_rows(self) -> int:
@@ -19,6 +20,8 @@ class Batching(NamedTuple):
     @property
     def batches(self) -> int:
         """The same number on every rank."""
+        if self.starts is not None:
+            return len(self.starts) - 1
         step = self.world_size * self.batch_size
         if self.drop_last:
             return self.rows // step
@@ -27,6 +30,8 @@ class Batching(NamedTuple):
     @property
     def full_batches(self) -> int:
         """At least this many leading batches have `batch_size` rows."""
+        if self.starts is not None:
+            return 0
         return self.batches if self.drop_last else max(self.batches - 2, 0)
 
     def span(self, number: int) -> tuple[int, int]:
@@ -36,6 +41,8 @@ class Batching(NamedTuple):
 
     def start(self, number: int) -> int:
         """Where a batch starts, or for `batches` where the last one ends."""
+        if self.starts is not None:
+            return int(self.starts[number])
         start, rows = number * self.batch_size, self.own_rows
         if self.drop_last or start + self.batch_size < rows:
             return start
@@ -45,12 +52,10 @@ class Batching(NamedTuple):
         return start - self.batch_size // 2 if start == rows else start
 
 
-def done_per_rank(batch: int, alone: Batching, batching: Batching) -> int:
-    """A lone rank's count of batches as that of each of several, so that no row is left out."""
-    return batching.batches if batch == alone.batches else batch // batching.world_size
-
-
-def recounted(batch: int, old: Batching, batch_size: int) -> int:
-    """A count of batches as that for another batch size, so that no row is left out."""
-    new = old._replace(batch_size=batch_size)
-    return new.batches if batch >= old.batches else batch * old.batch_size // batch_size
+def recounted(batch: int, old: Batching, new: Batching) -> int:
+    """A count of batches as that for another size or more ranks, so that no row is left out."""
+    if batch >= old.batches:
+        return new.batches
+    if old.starts is not None:  # the rows are grouped anew, so the epoch starts over
+        return 0
+    return batch * old.batch_size * old.world_size // (new.batch_size * new.world_size)

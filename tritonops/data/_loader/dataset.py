@@ -8,6 +8,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from tritonops._core.memory import allocating
+from tritonops._ops.read.ragged import Ragged
 from tritonops._tensors.checks import checked_tensor
 from tritonops.data._fields import Fields, describe, flatten
 
@@ -21,7 +22,7 @@ def read_dataset(dataset: Any, device: torch.device | None, progress: bool) -> F
     length = len(dataset)
     if not length:
         raise ValueError("dataset is empty")
-    first = flatten(dataset[0], "dataset[0]")
+    first = _fields_of_item(dataset, 0)
     models = [checked_tensor(value, name) for name, value in zip(first.names, first.values)]
     fields, chunks = [], []
     rows = min(max(_CHUNK_BYTES // max(sum(model.nbytes for model in models), 1), 1), length)
@@ -34,27 +35,48 @@ def read_dataset(dataset: Any, device: torch.device | None, progress: bool) -> F
             fields.append(model.new_empty(shape, device=place))
         chunks.append(model.new_empty(rows, *model.shape))
 
+    ragged: dict[int, list[Tensor]] = {}  # the rows of the fields whose first dim has varied
     for i in tqdm(range(length), "Reading the dataset", disable=not progress, unit="item"):
+        start = i - i % rows
         # Copied at once, since a dataset may hand out one buffer again and again.
-        for chunk, value in zip(chunks, _item(dataset, i, first, models) if i else models):
-            chunk[i % rows] = value
-        if (i + 1) % rows == 0 or i + 1 == length:
-            for field, chunk in zip(fields, chunks):
-                field[i - i % rows : i + 1] = chunk[: i % rows + 1]
-    return flatten(first.structure.unflatten(fields), "data")
+        for f, value in enumerate(_item(dataset, i, first, models) if i else models):
+            if f not in ragged and value.shape != chunks[f].shape[1:]:
+                earlier = (fields[f][:start], chunks[f][: i - start])
+                ragged[f] = [row for part in earlier for row in part.to(value.device, copy=True)]
+                fields[f] = chunks[f] = value.new_empty(0)
+            if f in ragged:
+                ragged[f].append(value.clone())
+            else:
+                chunks[f][i - start] = value
+                if i + 1 in (start + rows, length):
+                    fields[f][start : i + 1] = chunks[f][: i + 1 - start]
+    values = [Ragged.from_rows(ragged[f]) if f in ragged else x for f, x in enumerate(fields)]
+    return flatten(first.structure.unflatten(values), "data")
+
+
+def _fields_of_item(dataset: Any, i: int) -> Fields:
+    return flatten(dataset[i], f"dataset[{i}]", empty_rows=True)
 
 
 def _item(dataset: Any, i: int, first: Any, models: list[Tensor]) -> list[Tensor]:
-    item = flatten(dataset[i], f"dataset[{i}]")
+    item = _fields_of_item(dataset, i)
     found = dict(zip(item.paths, zip(item.names, item.values)))
     if found.keys() != set(first.paths):
         raise ValueError(f"the fields {item.names} differ from {first.names}")
     tensors = []
-    for path, model_name, model in zip(first.paths, first.names, models):
+    for f, (path, model_name, model) in enumerate(zip(first.paths, first.names, models)):
         name, value = found[path]
-        tensors.append(checked_tensor(value, name))
-        if describe(tensors[-1]) != describe(model):
+        tensors.append(tensor := checked_tensor(value, name))
+        if tensor.dim() and model.shape[:1] == (0,):  # an empty list does not show its dtype
+            models[f] = model = tensor
+        alike = (tensor.dtype, tensor.dim(), tensor.shape[1:]) == (
+            model.dtype,
+            model.dim(),
+            model.shape[1:],
+        )
+        if not (alike or (model.dim() and tensor.shape == (0,))):
             raise ValueError(
-                f"{name} is {describe(tensors[-1])}, but {model_name} {describe(model)}"
+                f"{name} is {describe(tensor)}, but {model_name} {describe(model)}; only the first "
+                "dim may vary, which makes a Ragged"
             )
     return tensors

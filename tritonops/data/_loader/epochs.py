@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 
 from tritonops._core.checks import whole_number
-from tritonops.data._loader.batching import Batching, done_per_rank, recounted
+from tritonops.data._loader.batching import Batching, recounted
 from tritonops.data._loader.cursor import Cursor, Listed, Start
 from tritonops.data._loader.indices import (
     can_repeat,
@@ -17,6 +17,7 @@ from tritonops.data._loader.indices import (
     epoch_of,
     read_sampler,
 )
+from tritonops.data._loader.lengths import LengthSampler, order_by_length
 from tritonops.data._loader.order import Order, drawn_order, listed_order, plain_order
 from tritonops.data._loader.ranks import first_ranks_seed, in_group, place_in_world
 from tritonops.data._loader.samplers import DeviceSampler
@@ -74,7 +75,7 @@ class Epochs:
         size = whole_number("batch_size", value, 1)
         if self._cursor.start.restored:
             batching, start = self._batching(), self._cursor.start
-            start = start._replace(batch=recounted(start.batch, batching, size))
+            start = start._replace(batch=self._recounted(start.batch, batching, size))
             vars(self).update(batch_size=size, _cursor=Cursor.at(start, self._cursor.listed))
         vars(self)["batch_size"] = size
 
@@ -109,6 +110,13 @@ class Epochs:
         plain = Batching(len(self._table), self.batch_size, self.drop_last, rank, world_size)
         return plain if self._sampler is None else self._sampler._batching(plain)
 
+    def _recounted(self, batch: int, old: Batching, size: int) -> int:
+        """A count of batches as that for another batch size."""
+        new = old._replace(batch_size=size, drop_last=self.drop_last)
+        if old.starts is not None:
+            new = self._sampler._batching(new._replace(rows=len(self._table), starts=None))
+        return recounted(batch, old, new)
+
     def _upcoming(self) -> Start:
         batches = len(self)  # first, since joining the process group moves the cursor
         return self._cursor.start.upcoming(batches)
@@ -117,6 +125,8 @@ class Epochs:
         seed, share = self._agreed_seed(), self._own_share()
         if self._sampler is None:
             return plain_order(share, self._batching(), self.shuffle, seed, epoch)
+        if isinstance(self._sampler, LengthSampler):
+            return order_by_length(share, self._batching(), self._sampler, seed, epoch)
         if not self._lists_rows:
             if not len(self):
                 warnings.warn(
@@ -159,7 +169,7 @@ class Epochs:
             if not self._lists_rows:
                 alone, ours = self._batching_for(0, 1), self._batching_for(*place)
                 counts = cursor.start.batch, cursor.mark.done
-                cursor = cursor.recounted(*(done_per_rank(n, alone, ours) for n in counts))
+                cursor = cursor.recounted(*(recounted(n, alone, ours) for n in counts))
             self._place, self._cursor = place, cursor
         return self._place or (0, 1)
 

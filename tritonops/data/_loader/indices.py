@@ -85,7 +85,7 @@ def check_sampler(sampler: Any, shard: bool, length: int) -> None:
     if shard:
         raise ValueError(
             f"sampler is a {type(sampler).__name__}, which may name another rank's rows; "
-            "with shard, give a UniformSampler, WeightedSampler or LabelSampler"
+            "with shard, give a UniformSampler, WeightedSampler, LabelSampler or LengthSampler"
         )
     if isinstance(sampler, LISTS):
         read_indices("sampler", sampler, length)
@@ -126,7 +126,9 @@ def check_epoch(sampler: Any, epoch: int, expected: tuple[int | None, ...]) -> N
 
 def check_ranks(sampler: Any, count: int, length: int, world_size: int) -> None:
     """Warn if `sampler` seems to give every rank all `length` rows, and not its share."""
-    deals = any(hasattr(sampler, name) for name in ("rank", "num_replicas"))
+    deals = any(
+        getattr(sampler, x, None) is not None for x in ("rank", "num_replicas", "generator")
+    )
     if world_size > 1 and count >= length and not deals:
         warnings.warn(
             f"sampler gave this rank {count} rows of {length}, but does not seem to know of the "

@@ -44,7 +44,7 @@ class EpochIterator:
         loader, mark = self._loader, self._mark
         if mark.done >= self._full or loader._cursor.mark is not mark:
             return self._next_at_an_edge()
-        batch = self._read(mark.done * self._size - self._start, self._size)
+        batch = self._read(mark.done, mark.done * self._size - self._start, self._size)
         mark.done += 1
         return batch
 
@@ -88,20 +88,25 @@ class EpochIterator:
             if any(table.augments):
                 words = torch.tensor([self._key, self._start], device="cpu")
                 self._generator = upload(words, table.device, "the seed")
-            self._chunk = batches
+            starts = (self.batching.start(each) - self._start for each in batches)
+            self._sizes = table.measure(self._rows, list(starts)) if table.measures else None
+            self._first, self._chunk = batches.start, batches
         self._full = min(batches.stop, self.batching.full_batches)
-        batch = self._read(start - self._start, count)
+        batch = self._read(number, start - self._start, count)
         mark = Mark(self._mark.epoch, number + 1, self._mark.origin)
         loader._cursor, self._mark = loader._cursor._replace(mark=mark), mark
         return batch
 
-    def _read(self, start: int, count: int) -> Any:
+    def _read(self, number: int, start: int, count: int) -> Any:
         table, transform = self._table, self._loader.transform
         means = table.statistics and statistics_on(table.device, table.statistics)
+        sizes = self._sizes and self._sizes[number - self._first]
         outs = table.gather(
-            table.tensors, self._rows, start, count, table.text, means, self._generator, table.kinds
-        )
-        return transformed(transform, table.build(outs)) if transform else table.build(outs)
+            table.tensors, self._rows, start, count,
+            table.text, means, self._generator, table.kinds, sizes,
+        )  # fmt: skip
+        batch = table.build(outs, sizes) if sizes else table.build(outs)
+        return transformed(transform, batch) if transform else batch
 
 
 def transformed(transform: Any, batch: Any) -> Any:

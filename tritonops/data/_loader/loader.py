@@ -7,6 +7,7 @@ import torch
 
 from tritonops._core.checks import warn_of_no_effect, whole_number
 from tritonops._ops.sampling.random import resolve_seed
+from tritonops.data._loader.arguments import make_table
 from tritonops.data._loader.cursor import Start
 from tritonops.data._loader.dataset import read_dataset
 from tritonops.data._loader.epochs import Epochs, assignable
@@ -16,7 +17,7 @@ from tritonops.data._loader.ranks import in_group, place_in_world
 from tritonops.data._loader.samplers import DeviceSampler
 from tritonops.data._loader.state import from_pickle, read_state, to_pickle, write_state
 from tritonops.data._loader.stream import Stream
-from tritonops.data._loader.table import Table, make_table
+from tritonops.data._loader.table import Table
 from tritonops.data._loader.trainers import (
     BatchItems,
     BatchSampler,
@@ -24,6 +25,8 @@ from tritonops.data._loader.trainers import (
     SequentialRowSampler,
 )
 from tritonops.data._released import loader_pickle
+
+_ONLY_AT_FIRST = ("convert", "augment", "indices", "shard", "sampler", "ragged")
 
 
 class DeviceDataLoader(Epochs):
@@ -47,12 +50,14 @@ class DeviceDataLoader(Epochs):
             group may start after the loader is made.
         world_size: The number of ranks, with the same default. 1 gives this process every row.
         indices: Use only these rows. A sampler's weights, labels and rows count within them.
-        sampler: Chooses the rows in place of `shuffle`: a `UniformSampler`, `WeightedSampler` or
-            `LabelSampler`, or any iterable of row numbers, which are taken as this rank's.
+        sampler: Chooses the rows in place of `shuffle`: one of those in `tritonops.data`, or any
+            iterable of row numbers, which are taken as this rank's.
         augment: `Augment`s in the structure of `data`. Their draws follow from the seed, the epoch,
             the rank and a sample's place, and are the same for all of its fields.
         shard: Whether each rank moves only its own part of the rows to `device`, and keeps to that
             part. The seed fixes the split.
+        ragged: How `Ragged` fields come: one `Pad` or `Pack` for all, or some in the structure of
+            `data`. The default is `Pad()`.
 
     Example:
         >>> data = {"x": torch.arange(5.0), "y": np.arange(5) % 2}
@@ -83,11 +88,14 @@ class DeviceDataLoader(Epochs):
         sampler: Any = None,
         augment: Any = None,
         shard: bool = False,
+        ragged: Any = None,
     ) -> None:
         self.batch_size = batch_size
         self.shuffle, self.drop_last, self.transform = bool(shuffle), bool(drop_last), transform
         self._sampler, self._shard = sampler, bool(shard)
-        self._table = table = make_table(data, convert, augment, indices, device is not None)
+        self._table = table = make_table(
+            data, convert, augment, indices, ragged, device is not None
+        )
         self.device = table.device if device is None else torch.empty(0, device=device).device
         place = place_in_world(rank, world_size, len(table))
         self._made_early = rank is None and world_size is None and not in_group()
@@ -120,7 +128,8 @@ class DeviceDataLoader(Epochs):
         """Read each item of a map-style dataset once. Random transforms in it are thus frozen.
 
         Args:
-            dataset: Has a length and items, all with the same fields, shapes and dtypes.
+            dataset: Has a length and items, all with the same fields, shapes and dtypes. A field
+                whose first dim varies becomes a `Ragged`.
             batch_size: As in the constructor.
             shuffle: As in the constructor.
             progress: Whether to show a progress bar.
@@ -262,13 +271,13 @@ class DeviceDataLoader(Epochs):
         if name[0] == "_" or "_sampler_epoch" not in vars(self):  # or it is being made
             pass
         elif name == "seed":
-            value = resolve_seed(value)
+            value = resolve_seed(whole_number(name, value, -(2**63), 2**64))
         elif name == "shuffle":
             _check_shuffle(self._sampler, value)
         elif name == "device":
             same = torch.empty(0, device=value).device == self.device
             return None if same else warn_of_no_effect(self, name)
-        elif name in ("convert", "augment", "indices", "shard", "sampler"):
+        elif name in _ONLY_AT_FIRST and type(self) is DeviceDataLoader:  # a subclass may keep them
             warn_of_no_effect(self, name)
         return super().__setattr__(name, value)
 

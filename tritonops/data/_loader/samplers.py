@@ -26,7 +26,7 @@ _MOST_SHARD_IMBALANCE = 0.05  # of a rank's share of the weight, before a warnin
 class DeviceSampler(ABC):
     """What a loader asks of our samplers."""
 
-    _way: str  # of a stream's `Walk`
+    _way: str  # of a stream's `Walk`, if it can serve one
 
     @abstractmethod
     def _batching(self, plain: Batching) -> Batching:
@@ -105,7 +105,7 @@ class WeightedSampler(DeviceSampler):
         if given.is_complex():
             raise TypeError(f"weights is {given.dtype}; give real numbers")
         values = given.to("cpu", torch.float64, copy=True).numpy()
-        _check_vector("weights", values)
+        check_vector("weights", values)
         bad = ~((values >= 0) & (values < np.inf))
         if bad.any():
             row = bad.argmax()
@@ -117,7 +117,7 @@ class WeightedSampler(DeviceSampler):
         self.num_samples = whole_number("num_samples", count, 1)
 
     def _batching(self, plain: Batching) -> Batching:
-        _check_length("weights", len(self._weights), plain.rows)
+        check_length("weights", len(self._weights), plain.rows)
         return _with_replacement(plain, self.num_samples)
 
     def _describe(self) -> str:
@@ -183,7 +183,7 @@ class LabelSampler(DeviceSampler):
         values = as_array(labels, "labels")
         if values.dtype.kind in "US" and isinstance(labels, (list, tuple)):
             _refuse_nan(np.array(labels, object))  # among strings it would become "nan"
-        _check_vector("labels", values)
+        check_vector("labels", values)
         whole_number("the length of labels", len(values), 1, MOST_SHUFFLED)
         try:
             _refuse_nan(values)
@@ -194,7 +194,7 @@ class LabelSampler(DeviceSampler):
             raise TypeError(f"labels must be all numbers or all strings: {error}") from None
 
     def _batching(self, plain: Batching) -> Batching:
-        _check_length("labels", len(self._labels), plain.rows)
+        check_length("labels", len(self._labels), plain.rows)
         size, known = plain.batch_size, len(self._counts)
         if size % self.per_label:
             raise ValueError(f"batch_size is {size}, which per_label={self.per_label} must divide")
@@ -255,12 +255,12 @@ def _refuse_nan(labels: Array) -> None:
         raise ValueError(f"labels[{missing.argmax()}] is NaN; every row needs a label")
 
 
-def _check_vector(name: str, values: Array) -> None:
+def check_vector(name: str, values: Array) -> None:
     if values.ndim != 1 or not values.size:
         raise ValueError(f"{name} has shape {values.shape}; give a vector, with an entry a row")
 
 
-def _check_length(name: str, length: int, rows: int) -> None:
+def check_length(name: str, length: int, rows: int) -> None:
     if length != rows:
         raise ValueError(
             f"{name} has {length} entries, but the loader has {rows} rows; "

@@ -5,7 +5,7 @@ from typing import Any
 
 from tritonops._core.checks import read_version, whole_number
 from tritonops._ops.sampling.random import resolve_seed
-from tritonops.data._loader.batching import Batching, done_per_rank, recounted
+from tritonops.data._loader.batching import Batching, recounted
 from tritonops.data._loader.cursor import Cursor, Listed, Mark, Origin, Start
 from tritonops.data._loader.epochs import Epochs
 from tritonops.data._loader.indices import can_repeat, read_indices
@@ -25,8 +25,8 @@ def write_state(loader: Epochs) -> dict[str, Any]:
     setup, (start, mark, listed) = loader._setup(), loader._cursor
     seed, listed, batching = mark.origin or (loader.seed, listed, None)
     batch = mark.done
-    if batching and batching.batch_size != loader.batch_size:
-        batch = recounted(batch, batching, loader.batch_size)
+    if batching and batching[1:3] != (loader.batch_size, loader.drop_last):
+        batch = loader._recounted(batch, batching, loader.batch_size)
     is_next = (mark.epoch, batch) == (start.epoch, start.batch)
     state: dict[str, Any] = {
         "version": STATE_VERSION,
@@ -68,7 +68,7 @@ def read_state(loader: Epochs, state: Any) -> tuple[int, Cursor, tuple[int, ...]
     owner, rows = state.get("listed") or (None, None)
     if not loader._lists_rows:
         batching = loader._batching()
-        batch = done_per_rank(batch, loader._batching_for(0, 1), batching) if alone else batch
+        batch = recounted(batch, loader._batching_for(0, 1), batching) if alone else batch
         batch = whole_number("the state's batch", batch, 0, batching.batches)
     elif owner == loader.rank:
         listed = Listed(epoch, read_indices("the state's rows", rows, len(loader._table)))

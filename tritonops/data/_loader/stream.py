@@ -39,11 +39,17 @@ class Stream:
 
     def __init__(self, loader: Epochs) -> None:
         sampler, self._seed = loader._sampler, loader._agreed_seed()
-        if loader._lists_rows:
+        if sampler is not None and not hasattr(sampler, "_way"):
             raise ValueError(
                 f"sampler is a {type(sampler).__name__}, which runs on the host; stream() needs "
                 "shuffle, or a UniformSampler, WeightedSampler or LabelSampler"
             )
+        for name, field in zip(loader._table.data.names, loader._table.fields):
+            if field.measures:
+                raise ValueError(
+                    f"{name} has batches of differing shapes, which the host must know; stream() "
+                    "needs ragged=Pad(length=...)"
+                )
         batching, share = loader._batching(), loader._own_share()
         self._loader, self._table, self._transform = (
             copy.copy(loader),

@@ -1,42 +1,33 @@
 """A loader's data on its device, and gathering rows of it."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
 from operator import index
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, Subset, TensorDataset
+from torch.utils.data import Dataset
 
 from tritonops._core.augment import Augment
-from tritonops._core.columns import dataset_columns, is_hugging_face_dataset
 from tritonops._core.convert import Convert, statistics_of
-from tritonops._core.dtypes import element
 from tritonops._core.layout import layout_of
 from tritonops._core.memory import allocating
+from tritonops._core.ragged import MOST_PACKED
 from tritonops._ops.copy.row_index import select_rows
-from tritonops._ops.images.recipe import check_augments, encode_recipes, recipe_of, statistics_on
+from tritonops._ops.images.recipe import encode_recipes, statistics_on
 from tritonops._ops.read.field import Dense, Field, encode_kinds
 from tritonops._ops.read.gather import gather_span
+from tritonops._ops.read.ragged import PackedRows
 from tritonops._runtime.internals import pytree
 from tritonops._runtime.upload import upload
-from tritonops._tensors.checks import check_tensor
-from tritonops._tensors.foreign import readable
 from tritonops.data._collate import collate
 from tritonops.data._fields import (
     Fields,
     builder,
     flatten,
-    lists_of_rows,
-    option_per_field,
 )
-from tritonops.data._loader.indices import read_indices
 
-_MOST_ALIKE_FIELDS = 4  # a longer list of arrays of one shape is more likely a list of samples
-_FOR_SAMPLES = "if its entries are samples, use DeviceDataLoader.from_dataset"
 _SMALLER = "store a smaller dtype, and give a Convert"
 _CHUNK_BYTES = 2**24  # of a subset's rows that are gathered and moved together
 
@@ -61,8 +52,12 @@ class Table(Dataset[Any]):
         self.text = encode_recipes(converts, augments)
         self.statistics = statistics_of(converts) or None
         self.gather = gather_span.prepared().call
-        self.nest = partial(_nest, data)
-        self.build = self.nest if self.kinds else builder(data.structure)  # quicker, but not traced
+        self.measures = sum(field.measures for field in self.fields)
+        # Both make a batch of a gather's results. `build` is quicker, but cannot be traced.
+        self.nest = partial(_nest, self.fields, data.structure.unflatten)
+        self.build: Callable[..., Any] = builder(data.structure)
+        if self.kinds:
+            self.build = partial(_nest, self.fields, self.build)
 
     @staticmethod
     def of(nest: Any, *options: Any) -> "Table":
@@ -78,10 +73,36 @@ class Table(Dataset[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Table.of, self.arguments()
 
+    def measure(self, rows: Tensor, starts: Sequence[int]) -> list[list[int]]:
+        """The `sizes` of the batches that start at these places in `rows`. Waits for the GPU."""
+        bounds = upload(torch.tensor(starts[1:], dtype=torch.int64, device="cpu"), self.device, "")
+        batch = torch.searchsorted(bounds, torch.arange(len(rows), device=self.device), right=True)
+        columns = [x for field in self.fields for x in field.measure(rows, batch, len(starts))]
+        sizes, column = torch.stack(columns, 1).cpu(), 0
+        for name, field in zip(self.data.names, self.fields):
+            if isinstance(field, PackedRows) and sizes[:, column].max() > MOST_PACKED:
+                field.refuse_too_many(name, rows[batch == int(sizes[:, column].argmax())])
+            column += field.measures
+        return sizes.tolist()
+
+    def _values(self, rows: Tensor) -> list[Any]:
+        """Each field of a batch of these rows, not augmented."""
+        text = encode_recipes(self.converts, [None] * len(self.fields))
+        means = statistics_on(self.device, self.statistics or ())
+        (sizes,) = self.measure(rows, [0]) if self.measures else [None]
+        outs = self.gather(self.tensors, rows, 0, len(rows), text, means, None, self.kinds, sizes)
+        return _values(self.fields, outs, sizes)
+
     def collated(self, items: Sequence[Any], device: torch.device) -> Any:
         """The batch of some of its items."""
-        values = collate([self.data.structure.flatten_up_to(item) for item in items])
-        return self.data.structure.unflatten(pytree.tree_map(lambda x: x.to(device), values))
+        values, columns = [], zip(*map(self.data.structure.flatten_up_to, items))
+        for field, column in zip(self.fields, columns):
+            if (own := field.of_items(column)) is None:
+                values.append(pytree.tree_map(lambda x: x.to(device), collate(column)))
+            else:
+                table = Table.of(own, [None], [None]).to(device)
+                values += table._values(torch.arange(len(column), device=device))
+        return self.data.structure.unflatten(values)
 
     def __len__(self) -> int:
         return len(self.tensors[0] if self.indices is None else self.indices)
@@ -98,11 +119,9 @@ class Table(Dataset[Any]):
             if not -length <= row < length:
                 raise IndexError(f"row {row} is out of range for a dataset of {length} rows")
         chosen = torch.tensor([p % length for p in positions], dtype=torch.int64, device="cpu")
-        chosen = upload(self._rows_at(chosen), self.device, "an item's number")
-        text = encode_recipes(self.converts, [None] * len(self.fields))
-        means = statistics_on(self.device, self.statistics or ())
-        outs = self.gather(self.tensors, chosen, 0, len(chosen), text, means, None, self.kinds)
-        return [self.build(list(item)) for item in zip(*map(Tensor.unbind, outs))]
+        values = self._values(upload(self._rows_at(chosen), self.device, "an item's number"))
+        columns = [field.items(value) for field, value in zip(self.fields, values)]
+        return list(map(self.data.structure.unflatten, zip(*columns)))
 
     def describe(self) -> dict[str, str]:
         """The dtype and shape of each field, as a state gives them."""
@@ -115,14 +134,14 @@ class Table(Dataset[Any]):
 
     def to(self, device: torch.device) -> "Table":
         """The table on `device`. Only its own rows move, if that takes less memory there."""
-        firsts, rows, fields = [field.tensors[0] for field in self.fields], self.indices, []
-        whole = sum(_bytes_to_move(first, device) for first in firsts)
-        cut = rows is not None and len(rows) * sum(first[0].nbytes for first in firsts) < whole
+        rows, fields = self.indices, []
+        whole = sum(_bytes_to_move(tensor, device) for tensor in self.tensors)
+        cut = rows is not None and sum(field.subset_bytes(rows) for field in self.fields) < whole
         for name, field in zip(self.data.names, self.fields):
-            first, *rest = field.tensors
-            tensors = [moved_rows(name, first, rows, device)] if cut and rows is not None else []
-            tensors += [_moved(name, x, device) for x in (rest if cut else field.tensors)]
-            fields.append(field.of(tensors, field.options))
+            tensors = field.tensors
+            if cut and rows is not None:
+                tensors = field.subset(rows, partial(moved_rows, name, device=device))
+            fields.append(field.of([_moved(name, x, device) for x in tensors], field.options))
         rows = None if cut or rows is None else rows.to(device)
         return Table(self.data._replace(values=fields), self.converts, self.augments, rows)
 
@@ -130,100 +149,18 @@ class Table(Dataset[Any]):
         return positions if self.indices is None else self.indices[positions]
 
 
-def _nest(data: Fields, outs: list[Tensor]) -> Any:
+def _values(fields: Sequence[Field], outs: list[Tensor], sizes: Any) -> list[Any]:
+    values, out, size = [], 0, 0
+    for field in fields:
+        own = sizes[size : size + field.measures] if sizes else ()
+        values.append(field.value(outs[out : out + field.outputs], own))
+        out, size = out + field.outputs, size + len(own)
+    return values
+
+
+def _nest(fields: Sequence[Field], build: Any, outs: list[Tensor], sizes: Any = None) -> Any:
     """The batch that a gather's results make."""
-    left = iter(outs)
-    return data.structure.unflatten([x.value(*islice(left, x.outputs)) for x in data.values])
-
-
-def make_table(data: Any, convert: Any, augment: Any, indices: Any, may_move: bool) -> Table:
-    """Check a loader's `data`, `convert`, `augment` and `indices`. The data stays where it is."""
-    subsets = [] if indices is None else [("indices", indices)]
-    path = "data"
-    while isinstance(data, Subset):
-        _check_plain(data, Subset, "")
-        subsets.append((f"{path}.indices", data.indices))
-        data, path = data.dataset, f"{path}.dataset"
-    fields = _fields_of(data) if isinstance(data, Fields) else _read(_columns(data, path))
-    converts = option_per_field(convert, fields)
-    table = Table(fields, converts, option_per_field(augment, fields, Augment))
-    recipes = list(map(recipe_of, converts, table.augments))
-    for name, field, recipe in zip(fields.names, table.fields, recipes):
-        for tensor in field.tensors:
-            element(tensor.dtype, f"the dtype of {name}")
-            if not may_move and tensor.device != table.device:
-                raise ValueError(
-                    f"{name} is on {tensor.device} and {fields.names[0]} on {table.device}; "
-                    "give device"
-                )
-        planned = field.of(list(map(layout_of, field.tensors)), field.options)
-        planned.results(1, recipe, name)
-        field.check(name)
-    check_augments(fields.names, [layout_of(x.tensors[-1]) for x in table.fields], recipes)
-    for name, given in reversed(subsets):
-        table = table.subset(read_indices(name, given, len(table)))
-        if not len(table):
-            raise ValueError(f"{name} is empty; a loader needs at least one row")
-    return table
-
-
-def _check_plain(data: Any, base: type, advice: str) -> None:
-    """Refuse a subclass whose items may differ from those of `base`."""
-    for method in ("__getitem__", "__getitems__", "__len__"):
-        if getattr(type(data), method, None) is not getattr(base, method, None):
-            raise TypeError(
-                f"data is a {type(data).__name__}, which has its own {method}; use "
-                f"DeviceDataLoader.from_dataset for its items{advice}"
-            )
-
-
-def _columns(data: Any, name: str) -> Any:
-    """`data` as a nest of arrays."""
-    kind = type(data)
-    if isinstance(data, TensorDataset):
-        _check_plain(data, TensorDataset, f", or give {name}.tensors")
-        return data.tensors
-    if is_hugging_face_dataset(data):
-        return dataset_columns(data, name)
-    # In a Subset, a list holds samples and not fields.
-    if isinstance(data, Dataset) or (name != "data" and not hasattr(data, "shape")):
-        raise TypeError(f"{name} is a {kind.__name__}; use DeviceDataLoader.from_dataset")
-    return data
-
-
-def _fields_of(data: Fields) -> Fields:
-    """With a `Field` of checked tensors for each value."""
-    fields = []
-    for name, value in zip(data.names, data.values):
-        field = value if isinstance(value, Field) else Dense([value])
-        tensors = [readable(each, name).detach() for each in field.tensors]
-        for tensor in tensors:
-            check_tensor(name, tensor)
-        fields.append(field.of(tensors, field.options))
-    return data._replace(values=fields)
-
-
-def _read(data: Any) -> Fields:
-    fields = _fields_of(flatten(data, "data"))
-    _check_lengths(fields.names, [x.tensors[0] for x in fields.values], isinstance(data, list))
-    for path, entries in lists_of_rows(data, range(_MOST_ALIKE_FIELDS + 1, 2**63)):
-        warnings.warn(
-            f"data{pytree.keystr(path)} is a list, and is read as {len(entries)} fields; "
-            f"{_FOR_SAMPLES} or stack them, and if they are fields, give a tuple",
-            stacklevel=4,
-        )
-    return fields
-
-
-def _check_lengths(names: list[str], tensors: list[Tensor], is_list: bool) -> None:
-    hint = f". data is a list of fields; {_FOR_SAMPLES}" * is_list
-    for name, tensor in zip(names, tensors):
-        if tensor.dim() == 0:
-            raise ValueError(f"{name} is 0-dimensional; a field needs a row for each sample{hint}")
-        if len(tensor) != len(tensors[0]):
-            raise ValueError(
-                f"{name} has {len(tensor)} rows, but {names[0]} has {len(tensors[0])}{hint}"
-            )
+    return build(_values(fields, outs, sizes))
 
 
 def _is_on(tensor: Tensor, device: torch.device) -> bool:

@@ -27,7 +27,7 @@ from tritonops._runtime.prepared import MISS
 from tritonops._runtime.upload import upload, upload_all
 from tritonops._tensors.foreign import readable, reading
 from tritonops._tensors.lasting import lasting_copy
-from tritonops.data._fields import flatten, stack_rows
+from tritonops.data._fields import copied_nest, flatten, stack_rows
 from tritonops.data._released import buffer_pickle
 from tritonops.data._replay import inputs
 from tritonops.data._replay.calls import BufferCalls
@@ -109,7 +109,7 @@ class ReplayBuffer:
             )
         self._options = Options(steps, self.num_envs, frames, priority_alpha)
         self._device = None if device is None else torch.device(device)
-        self._convert, self._augment = convert, augment
+        self._convert, self._augment = map(copied_nest, (convert, augment))
         self._state = torch.tensor([resolve_seed(seed), 0, 0], device="cpu")
         self._storage: Storage | None = None
         self._calls: BufferCalls | None = None
@@ -124,7 +124,7 @@ class ReplayBuffer:
             value = whole_number(name, value, 1, self._options.steps)
         elif name in ("capacity", "num_envs"):
             return None if value == vars(self)[name] else warn_of_no_effect(self, name)
-        elif name in _ONLY_AT_FIRST:
+        elif name in _ONLY_AT_FIRST and type(self) is ReplayBuffer:  # a subclass may keep them
             warn_of_no_effect(self, name)
         return super().__setattr__(name, value)
 

@@ -1,0 +1,97 @@
+"""How rows of differing length come in a batch."""
+
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral, Real
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tritonops._core.checks import whole_number
+
+MOST_PACKED = 2**31 - 1  # steps in a batch, which int32 offsets must count
+
+
+@dataclass(frozen=True)
+class Pad:
+    """For a loader's `ragged`: rows come as a `Padded`.
+
+    Args:
+        value: What fills the rest of a row. It is written as it is, after any `Convert`.
+        length: Of every batch's rows; longer ones keep their start. None is the batch's longest.
+        multiple_of: The batch's longest row is rounded up to a multiple of this.
+        side: Where the padding goes: `"right"` or `"left"`.
+
+    Example:
+        >>> rows = tritonops.data.Ragged.from_rows([[1, 2], [3]])
+        >>> pad = tritonops.data.Pad(-100, side="left")
+        >>> next(iter(tritonops.data.DeviceDataLoader(rows, 2, ragged=pad))).values.tolist()
+        [[1, 2], [-100, 3]]
+    """
+
+    value: float = 0
+    _: KW_ONLY
+    length: int | None = None
+    multiple_of: int = 1
+    side: str = "right"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.value, Real):
+            raise TypeError(f"value is {self.value!r}; give a number")
+        if self.side not in ("right", "left"):
+            raise ValueError(f"side is {self.side!r}; choose 'right' or 'left'")
+        vars(self).update(
+            value=int(self.value) if isinstance(self.value, Integral) else float(self.value),
+            length=None if self.length is None else whole_number("length", self.length, 1),
+            multiple_of=whole_number("multiple_of", self.multiple_of, 1),
+        )
+        if self.length and self.length % self.multiple_of:
+            raise ValueError(f"length is {self.length}, which is no multiple_of={self.multiple_of}")
+
+
+@dataclass(frozen=True)
+class Pack:
+    """For a loader's `ragged`: rows come end to end, as a `Packed`.
+
+    Example:
+        >>> rows, pack = tritonops.data.Ragged.from_rows([[1, 2], [3]]), tritonops.data.Pack()
+        >>> next(iter(tritonops.data.DeviceDataLoader(rows, 2, ragged=pack))).positions
+        tensor([0, 1, 0])
+    """
+
+
+class Padded(NamedTuple):
+    """B rows, padded to L steps.
+
+    Args:
+        values: `(B, L, ...)`.
+        mask: `(B, L)` bool: true for a row's own steps.
+        lengths: `(B,)` int64: how many those are.
+
+    Example:
+        >>> tritonops.pad_rows(torch.arange(3), [0, 2, 3], [0, 1], 2).mask.tolist()
+        [[True, True], [True, False]]
+    """
+
+    values: Tensor
+    mask: Tensor
+    lengths: Tensor
+
+
+class Packed(NamedTuple):
+    """B rows, one after another.
+
+    Args:
+        values: `(steps, ...)`.
+        positions: `(steps,)` int64: each step's place in its row.
+        offsets: `(B + 1,)` int32: where each row starts, which FlashAttention calls `cu_seqlens`.
+        max_length: An int that no row's length exceeds. From a loader it is the longest row's.
+
+    Example:
+        >>> tritonops.pack_rows(torch.arange(3), [0, 2, 3], [1, 0], 3).offsets.tolist()
+        [0, 1, 3]
+    """
+
+    values: Tensor
+    positions: Tensor
+    offsets: Tensor
+    max_length: int

@@ -1,0 +1,321 @@
+"""`Ragged`: a field whose rows differ in length, padded or packed as they are read.
+
+Its tensors are `spans`, with the first step and the end of each row, and `values`, with the steps.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tritonops._core.checks import check_storage
+from tritonops._core.convert import Convert
+from tritonops._core.dtypes import BITS, ELEMENTS
+from tritonops._core.host import as_tensor, joined_rows
+from tritonops._core.layout import Layout, dense, is_contiguous
+from tritonops._core.ragged import MOST_PACKED, Pack, Packed, Pad, Padded
+from tritonops._ops.copy.converting import kernels_can_convert
+from tritonops._ops.copy.row_index import check_below, select_rows, torch_index
+from tritonops._ops.images.job import RaggedJob, Selection
+from tritonops._ops.images.recipe import Recipe
+from tritonops._ops.images.reference import apply_recipe
+from tritonops._ops.read.field import Field
+from tritonops._ops.read.ragged_on_cpu import can_pad, padder
+from tritonops._runtime.call import Call, TorchStep
+from tritonops._runtime.internals import assert_on_device, outside_tracing
+
+_MOVED_STEPS = 2**21  # of a subset, at once
+_FOR_IMAGES = ("layout", "channels", "flip_rows", "memory_format", "size")
+
+
+class Ragged(Field):
+    """A loader's field whose rows differ in length. It takes 8 bytes a row beside its values.
+
+    Args:
+        values: The rows, one after another, in the shape `(sum of lengths, ...)`.
+        lengths: The steps in each row, which may be 0.
+
+    Example:
+        >>> rows = tritonops.data.Ragged(torch.tensor([5, 6, 7]), [1, 2])
+        >>> next(iter(tritonops.data.DeviceDataLoader(rows, 2))).values.tolist()
+        [[5, 0], [6, 7]]
+    """
+
+    outputs = 3
+
+    def __init__(self, values: Any, lengths: Any) -> None:
+        values = as_tensor(values, "values").detach()
+        check_storage("values", values)
+        if not values.dim() or 0 in values.shape[1:]:
+            raise ValueError(
+                f"values has shape {tuple(values.shape)}; give one step after another along its "
+                "first dim, each of at least one number"
+            )
+        offsets = _offsets(as_tensor(lengths, "lengths"), len(values)).to(values.device)
+        super().__init__([spans_of(offsets), values.contiguous()], pad_options(Pad()))
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Any]) -> "Ragged":
+        """Join rows that are held one by one.
+
+        Args:
+            rows: Tensors, arrays or lists, which differ only in their first dim.
+
+        Returns:
+            The field.
+
+        Example:
+            >>> tritonops.data.Ragged.from_rows([[1, 2], [], [3]]).lengths
+            tensor([2, 0, 1])
+        """
+        return Ragged(*joined_rows(rows, "rows"))
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    @property
+    def lengths(self) -> Tensor:
+        """The steps in each row, as a `LengthSampler` takes them."""
+        return self.tensors[0].diff()[:, 0]
+
+    def _batched(self, way: Pad | Pack) -> Field:
+        if isinstance(way, Pack):
+            return PackedRows.of(self.tensors, ())
+        return Ragged.of(self.tensors, pad_options(way))
+
+    @property
+    def measures(self) -> int:
+        return int(self.options[1] is None)
+
+    def measure(self, rows: Tensor, batch: Tensor, batches: int) -> list[Tensor]:
+        if not self.measures:
+            return []
+        longest, multiple = self._reduced(rows, batch, batches, "amax"), self.options[2]
+        return [(longest + multiple - 1) // multiple * multiple]
+
+    def _reduced(self, rows: Tensor, batch: Tensor, batches: int, how: str) -> Tensor:
+        return rows.new_zeros(batches).scatter_reduce_(0, batch, self._chosen(rows)[1], how)
+
+    def _chosen(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The first steps and the lengths of these rows."""
+        first, end = (x.index_select(0, torch_index(index)) for x in self.tensors[0].unbind(1))
+        return first, end - first
+
+    def _lead(self, count: int) -> tuple[int, ...]:
+        """The dims of a batch that count steps."""
+        return count, self.sizes[0] if self.measures else self.options[1]
+
+    def results(self, count: int, recipe: Recipe, name: str) -> list[Layout]:
+        values, lead = self._values(count, recipe, name), self._lead(count)
+        padding_bits(self.options[0], values.dtype, name)
+        device = values.device
+        return [values, dense(lead, torch.bool, device), dense((count,), torch.int64, device)]
+
+    def _values(self, count: int, recipe: Recipe, name: str) -> Layout:
+        values, convert = self.tensors[1], recipe.convert
+        unfit = [
+            f"{x}=" for x in _FOR_IMAGES if convert and getattr(convert, x) != getattr(Convert, x)
+        ]
+        unfit += ["an Augment"] * bool(recipe.augment)
+        unfit += ["a Convert of fp8"] * (not kernels_can_convert(values.dtype, convert))
+        unfit += [str(values.dtype)] * (values.dtype.itemsize not in BITS)
+        if unfit:
+            raise ValueError(f"{name} has rows of differing length, which cannot have {unfit[0]}")
+        step = recipe.result(dense((1, *values.shape[1:]), values.dtype, values.device), name)
+        return dense((*self._lead(count), *step.shape[1:]), step.dtype, step.device)
+
+    def jobs(self, call: Call, outs: list[Layout], rows: Selection, recipe: Recipe) -> list[Any]:
+        spans, values = self.tensors
+        padding, left = padding_bits(self.options[0], outs[0].dtype), self.options[3] == "left"
+        return [RaggedJob(outs, spans, values, rows.indices, recipe, padding, left)]
+
+    def places(self, rows: Selection) -> tuple[Tensor, ...]:
+        """The step of `values` for each of a batch's, and the batch's other two tensors."""
+        (first, lengths), size = self._sound(rows), self._lead(0)[1]
+        lengths = lengths.clamp(max=size)
+        steps = torch.arange(size, device=first.device)
+        steps = steps - (size - lengths[:, None]) if self.options[3] == "left" else steps
+        mask = (steps >= 0) & (steps < lengths[:, None])
+        return (first[:, None] + steps).where(mask, 0), mask, lengths
+
+    def _sound(self, rows: Selection) -> tuple[Tensor, Tensor]:
+        first, lengths = self._chosen(rows.indices)
+        sound = (first >= 0) & (lengths >= 0) & (first + lengths <= self.tensors[1].shape[0])
+        if rows.on_host and not sound.all():
+            row = int(rows.indices[sound.byte().argmin()])
+            raise ValueError(f"offsets of row {row} fall, or lie outside values")
+        assert_on_device(sound.all(), "offsets fall, or lie outside values")
+        return first, lengths
+
+    def read(self, rows: Selection, recipe: Recipe) -> list[Tensor]:
+        (at, marks, counts), values = self.places(rows), self.tensors[1]
+        values = values if values.shape[0] else values.new_zeros(1, *values.shape[1:])
+        batch = apply_recipe(select_rows(values, at.flatten()), recipe)
+        batch = batch.view(*at.shape, *batch.shape[1:])
+        if marks.dtype == torch.bool:
+            outside = ~marks.view(*marks.shape, *[1] * (values.dim() - 1))
+            padding = padding_bits(self.options[0], batch.dtype)
+            batch.view(BITS[batch.itemsize]).masked_fill_(outside, padding)
+        return [batch, marks, counts]
+
+    def on_cpu(
+        self, call: Call, outs: list[Layout], index: Any, recipe: Recipe
+    ) -> list[Layout | TorchStep] | None:
+        spans, values = self.tensors
+        if not (self.options and is_contiguous(values) and can_pad(values.dtype, recipe)):
+            return None
+        padding, left = padding_bits(self.options[0], outs[0].dtype), self.options[3] == "left"
+        slowly = partial(_read_into, self.options, recipe)
+        pad = padder(spans, values, outs[0].dtype, padding, left, slowly)
+        call.torch(pad, outs, call.view(spans), values, index)
+        return list(outs)
+
+    def value(self, outs: Sequence[Tensor], sizes: Sequence[int]) -> Any:
+        return Padded(*outs)
+
+    def describe(self, count: int) -> str:
+        values = self.tensors[1]
+        return f"{count} rows of {values.dtype} steps of shape {tuple(values.shape[1:])}"
+
+    def subset(self, rows: Tensor, select: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+        (first, lengths), values = self._chosen(rows), self.tensors[1]
+        offsets, total = F.pad(lengths.cumsum(0), (1, 0)), int(lengths.sum())
+        moved = select(values, offsets.new_zeros(1).expand(total)) if total else values[:0]
+        for start, stop in pairwise([*range(0, total, _MOVED_STEPS), total]):
+            steps = torch.arange(start, stop, device=offsets.device)
+            row = torch.searchsorted(offsets, steps, right=True) - 1
+            moved[start:stop] = select(values, first[row] + steps - offsets[row])
+        return [spans_of(offsets), moved]
+
+    def subset_bytes(self, rows: Tensor) -> int:
+        return 8 * len(rows) + int(self._chosen(rows)[1].sum()) * self.tensors[1][:1].nbytes
+
+    def items(self, value: Any) -> Sequence[Any]:
+        return [row[mask] for row, mask in zip(value.values, value.mask)]
+
+    def of_items(self, items: Sequence[Any]) -> Self:
+        return self.of(Ragged.from_rows(items).tensors, self.options)
+
+
+class PackedRows(Ragged):
+    """Its `sizes` are the steps of a batch, and those of its longest row."""
+
+    @property
+    def measures(self) -> int:
+        return 2
+
+    def measure(self, rows: Tensor, batch: Tensor, batches: int) -> list[Tensor]:
+        return [self._reduced(rows, batch, batches, how) for how in ("sum", "amax")]
+
+    def _lead(self, count: int) -> tuple[int, ...]:
+        return (self.sizes[0],)
+
+    def results(self, count: int, recipe: Recipe, name: str) -> list[Layout]:
+        if not 0 <= self.sizes[0] <= MOST_PACKED:
+            raise ValueError(f"total is {self.sizes[0]}; int32 offsets count 0 to {MOST_PACKED}")
+        values, device = self._values(count, recipe, name), self.tensors[1].device
+        positions = dense(self._lead(count), torch.int64, device)
+        return [values, positions, dense((count + 1,), torch.int32, device)]
+
+    def jobs(self, call: Call, outs: list[Layout], rows: Selection, recipe: Recipe) -> list[Any]:
+        return [RaggedJob(outs, self.tensors[0], self.tensors[1], rows.indices, recipe, None)]
+
+    def places(self, rows: Selection) -> tuple[Tensor, ...]:
+        (first, lengths), total = self._sound(rows), self.sizes[0]
+        offsets = F.pad(lengths.cumsum(0), (1, 0))
+        if rows.on_host and offsets[-1] != total:
+            raise ValueError(f"total is {total}, but the rows have {int(offsets[-1])} steps")
+        assert_on_device(offsets[-1] == total, "total is not the sum of the rows' lengths")
+        steps = torch.arange(total, device=first.device)
+        sample = torch.searchsorted(offsets[1:], steps, right=True)
+        positions = steps - offsets[sample]
+        return first[sample] + positions, positions, offsets.int()
+
+    def value(self, outs: Sequence[Tensor], sizes: Sequence[int]) -> Any:
+        return Packed(outs[0], outs[1], outs[2], sizes[1])
+
+    def items(self, value: Any) -> Sequence[Any]:
+        return value.values.split(value.offsets.diff().tolist())
+
+    def refuse_too_many(self, name: str, rows: Tensor) -> None:
+        """Raise for a batch of these rows, which has more than MOST_PACKED steps."""
+        row = int(rows[(self._chosen(rows)[1].cumsum(0) > MOST_PACKED).byte().argmax()])
+        raise ValueError(
+            f"with row {row}, a packed batch of {name} has over {MOST_PACKED:,} steps, which int32 "
+            "offsets cannot count; lower batch_size, or cut the rows"
+        )
+
+
+def spans_of(offsets: Any) -> Any:
+    """Each offset beside the next, as a view of a tensor or a layout."""
+    shape = offsets.shape[0] - 1, 2
+    if isinstance(offsets, Layout):
+        return offsets._replace(shape=shape, strides=offsets.strides * 2)
+    return offsets.as_strided(shape, offsets.stride() * 2)
+
+
+def pad_options(pad: Pad) -> tuple[Any, ...]:
+    """The value is a text, since a literal cannot be NaN or infinite."""
+    return repr(pad.value), pad.length, pad.multiple_of, pad.side
+
+
+@lru_cache(maxsize=256)
+def padding_bits(text: str, dtype: torch.dtype, name: str = "values") -> int:
+    """The integer whose bits are those of the pad value in `dtype`. A float may be rounded."""
+    value = (int(text) if text.lstrip("-").isdigit() else float(text)) + 0
+    if ELEMENTS[dtype].floating or dtype.is_complex:
+        fits = not np.isfinite(float(value)) or abs(value) <= torch.finfo(dtype).max
+        fits &= ELEMENTS[dtype].family != "fp8" or not np.isinf(float(value))
+    else:
+        limits = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        fits = limits[0] <= value <= limits[1] and value == int(value)
+    if not fits:
+        raise ValueError(
+            f"{name} comes as {dtype}, which cannot hold the pad value {text}; give another, or a "
+            "Convert to a wider dtype"
+        )
+    with outside_tracing():
+        given = torch.tensor(
+            [value if dtype.is_floating_point or dtype.is_complex else int(value)],
+            dtype=dtype,
+            device="cpu",
+        )
+        return int(given.view(BITS[dtype.itemsize]))
+
+
+def _read_into(
+    options: tuple[Any, ...], recipe: Recipe, outs: list[Tensor], tensors: Any, index: Tensor
+) -> None:
+    field = Ragged.of(tensors, options)
+    field.sizes = outs[1].shape[1:]
+    check_below(index, len(field))
+    for out, value in zip(outs, field.read(Selection(index, on_host=True), recipe)):
+        out.copy_(value)
+
+
+def _offsets(lengths: Tensor, steps: int) -> Tensor:
+    """Checked, on the host."""
+    if lengths.dim() != 1 or lengths.is_complex() or lengths.dtype == torch.bool:
+        raise ValueError(
+            f"lengths is {lengths.dtype} of shape {tuple(lengths.shape)}; give a whole "
+            "number for each row"
+        )
+    given = lengths.detach().cpu()
+    offsets = torch.zeros(len(given) + 1, dtype=torch.int64, device="cpu")
+    whole = offsets[1:].copy_(given)
+    bad = (whole < 0) | (whole > steps) | (given.is_floating_point() and whole != given)
+    if bad.any():
+        row = int(bad.byte().argmax())
+        raise ValueError(
+            f"lengths[{row}] is {given[row].item()}; give a whole number from 0 to {steps}, the "
+            "steps in values"
+        )
+    if (total := int(whole.cumsum_(0)[-1:].sum())) != steps:
+        row = min(int(torch.searchsorted(whole, steps, right=True)), len(whole) - 1)
+        raise ValueError(f"lengths add up to {total}, but values has {steps} steps; see row {row}")
+    return offsets

@@ -1,0 +1,137 @@
+"""`pad_rows` and `pack_rows`: a loader's reading of a `Ragged`, as operators with gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonops._core.checks import check_alike
+from tritonops._core.host import as_tensor
+from tritonops._core.layout import Layout
+from tritonops._core.ragged import Packed, Padded
+from tritonops._ops.copy.row_index import check_index, take_index
+from tritonops._ops.copy.strided import cast_gradient
+from tritonops._ops.images.job import Selection
+from tritonops._ops.images.recipe import Recipe
+from tritonops._ops.read.gather import sum_rows
+from tritonops._ops.read.plan import Read, reading_operator
+from tritonops._ops.read.ragged import PackedRows, Ragged, spans_of
+from tritonops._runtime.autograd import Gradient
+from tritonops._runtime.upload import upload
+
+
+def pad_rows(
+    values: Tensor, offsets: Any, index: Any, length: int, *, value: float = 0, side: str = "right"
+) -> Padded:
+    """The rows `values[offsets[i] : offsets[i + 1]]` for each `i` of `index`, padded. One launch.
+
+    Args:
+        values: The steps of all rows. It is differentiable.
+        offsets: int64: where each row starts, and then where the last one ends.
+        index: Row numbers, as in `gather_rows`.
+        length: The steps of each row of the result. A longer one keeps its start.
+        value: What fills the rest.
+        side: Where the padding goes: `"right"` or `"left"`.
+
+    Returns:
+        A `Padded`.
+
+    Example:
+        >>> tritonops.pad_rows(torch.tensor([5, 6, 7]), [0, 1, 3], [1, 0], 3).values.tolist()
+        [[6, 7, 0], [5, 0, 0]]
+    """
+    return Padded(*_pad(values, *_taken(values, offsets, index), length, value, side))
+
+
+def pack_rows(values: Tensor, offsets: Any, index: Any, total: int) -> Packed:
+    """The same rows as those of `pad_rows`, one after another. Two launches.
+
+    Args:
+        values, offsets, index: As in `pad_rows`.
+        total: The sum of the chosen rows' lengths, which the host must know.
+
+    Returns:
+        A `Packed`, whose `max_length` is `total`.
+
+    Example:
+        >>> tritonops.pack_rows(torch.tensor([5, 6, 7]), [0, 1, 3], [1, 0], 3).values
+        tensor([6, 7, 5])
+    """
+    batch, positions, starts = _pack(values, *_taken(values, offsets, index), total)
+    return Packed(batch, positions, starts, total)
+
+
+def _taken(values: Tensor, offsets: Any, index: Any) -> tuple[Tensor, Tensor]:
+    if isinstance(values, torch.fx.Proxy):
+        return offsets, index
+    if not isinstance(values, Tensor):
+        raise TypeError(f"values is a {type(values).__name__}; give a tensor")
+    offsets = upload(as_tensor(offsets, "offsets"), values.device, "offsets")
+    if isinstance(index, Tensor) and index.device == values.device:
+        return offsets, index
+    return offsets, take_index([offsets.flatten()[1:]], index)
+
+
+def _reads(field: Ragged, index: Any, size: int) -> list[Read]:
+    field.sizes = size, size
+    return [Read(field, Selection(index), Recipe(), "values")]
+
+
+def _tensors(values: Any, offsets: Any, index: Any) -> list[Any]:
+    check_index([offsets], index)
+    check_alike("values", [values], index.device, "index")
+    if offsets.dtype != torch.int64 or len(offsets.shape) != 1 or offsets.shape[0] == 0:
+        raise ValueError("offsets must be an int64 vector, with one entry more than there are rows")
+    if not values.shape or 0 in values.shape[1:]:
+        raise ValueError(f"values has shape {tuple(values.shape)}; give steps along its first dim")
+    return [spans_of(offsets), values]
+
+
+def _padded(
+    values: Any, offsets: Any, index: Any, length: int, value: Any, side: str
+) -> list[Read]:
+    if length < 0 or side not in ("right", "left"):
+        raise ValueError(
+            f"length is {length} and side {side!r}; give 0 or more, and 'right' or 'left'"
+        )
+    options = repr(value + 0), None, 1, side
+    return _reads(Ragged.of(_tensors(values, offsets, index), options), index, length)
+
+
+def _packed(values: Any, offsets: Any, index: Any, total: int) -> list[Read]:
+    return _reads(PackedRows.of(_tensors(values, offsets, index), ()), index, total)
+
+
+def _operator(name: str, parameters: str, reads_of: Callable[..., list[Read]]) -> Any:
+    def backward(grads: list[Tensor], values: Layout, *args: Any) -> Tensor:
+        field: Any
+        ((field, rows, _, _),) = reads_of(values, *args)
+        (at, marks, _), grad = field.places(rows), grads[0]
+        if marks.dtype == torch.bool:
+            grad = grad.where(marks.view(*marks.shape, *[1] * (grad.dim() - 2)), 0).flatten(0, 1)
+        totals = sum_rows(grad, at.flatten(), max(values.shape[0], 1))  # padding names step 0
+        return cast_gradient(totals[: values.shape[0]], values.dtype)
+
+    def forward(tangent: Tensor, _: Layout, offsets: Tensor, index: Tensor, *rest: Any) -> Any:
+        return call(tangent, offsets, index, rest[0], *((0, rest[2]) if rest[1:] else ()))
+
+    def vmap(size: int, dims: Any, *args: Any) -> list[Tensor]:
+        def entry(i: int) -> list[Tensor]:
+            tensors = (x if dim is None else x.select(dim, i) for x, dim in zip(args[:3], dims))
+            return call(*tensors, *args[3:])
+
+        return list(map(torch.stack, zip(*map(entry, range(size)))))
+
+    call = reading_operator(
+        f"{name}(Tensor values, Tensor offsets, Tensor index, SymInt {parameters}) -> Tensor[]",
+        reads_of,
+        gradient=Gradient(backward, forward),
+        vmap=vmap,
+        per_call=["length", "total"],
+    ).call
+    return call
+
+
+_pad = _operator("pad_rows", 'length, Scalar value=0, str side="right"', _padded)
+_pack = _operator("pack_rows", "total", _packed)

@@ -1,0 +1,158 @@
+"""Reading and checking what a loader is given: its data, and the options for each field."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset, Subset, TensorDataset
+
+from tritonops._core.augment import Augment
+from tritonops._core.columns import Lists, dataset_columns, is_hugging_face_dataset, library_of
+from tritonops._core.dtypes import element
+from tritonops._core.host import as_array_or_lists, as_tensor, joined_rows
+from tritonops._core.layout import layout_of
+from tritonops._core.ragged import Pack, Pad
+from tritonops._ops.images.recipe import check_augments, recipe_of
+from tritonops._ops.read.field import Dense, Field
+from tritonops._ops.read.ragged import Ragged
+from tritonops._runtime.internals import pytree
+from tritonops._tensors.checks import check_tensor
+from tritonops._tensors.foreign import readable
+from tritonops.data._fields import (
+    Fields,
+    flatten,
+    lists_of_rows,
+    option_per_field,
+)
+from tritonops.data._loader.indices import read_indices
+from tritonops.data._loader.table import Table
+
+_MOST_ALIKE_FIELDS = 4  # a longer list of arrays of one shape is more likely a list of samples
+_FOR_SAMPLES = "if its entries are samples, use DeviceDataLoader.from_dataset"
+
+
+def make_table(
+    data: Any, convert: Any, augment: Any, indices: Any, ragged: Any, may_move: bool
+) -> Table:
+    """Check these arguments of a loader. The data stays where it is."""
+    subsets = [] if indices is None else [("indices", indices)]
+    path = "data"
+    while isinstance(data, Subset):
+        _check_plain(data, Subset, "")
+        subsets.append((f"{path}.indices", data.indices))
+        data, path = data.dataset, f"{path}.dataset"
+    fields = _fields_of(data) if isinstance(data, Fields) else _read(_columns(data, path))
+    fields, converts = _with_ways(fields, ragged), option_per_field(convert, fields)
+    table = Table(fields, converts, option_per_field(augment, fields, Augment))
+    recipes = list(map(recipe_of, converts, table.augments))
+    for name, field, recipe in zip(fields.names, table.fields, recipes):
+        for tensor in field.tensors:
+            element(tensor.dtype, f"the dtype of {name}")
+            if not may_move and tensor.device != table.device:
+                raise ValueError(
+                    f"{name} is on {tensor.device} and {fields.names[0]} on {table.device}; "
+                    "give device"
+                )
+        planned = field.of(list(map(layout_of, field.tensors)), field.options)
+        planned.sizes = [1] * field.measures
+        planned.results(1, recipe, name)
+        field.check(name)
+    check_augments(fields.names, [layout_of(x.tensors[-1]) for x in table.fields], recipes)
+    for name, given in reversed(subsets):
+        table = table.subset(read_indices(name, given, len(table)))
+        if not len(table):
+            raise ValueError(f"{name} is empty; a loader needs at least one row")
+    return table
+
+
+def _check_plain(data: Any, base: type, advice: str) -> None:
+    """Refuse a subclass whose items may differ from those of `base`."""
+    for method in ("__getitem__", "__getitems__", "__len__"):
+        if getattr(type(data), method, None) is not getattr(base, method, None):
+            raise TypeError(
+                f"data is a {type(data).__name__}, which has its own {method}; use "
+                f"DeviceDataLoader.from_dataset for its items{advice}"
+            )
+
+
+def _columns(data: Any, name: str) -> Any:
+    """`data` as a nest of arrays."""
+    kind = type(data)
+    if isinstance(data, TensorDataset):
+        _check_plain(data, TensorDataset, f", or give {name}.tensors")
+        return data.tensors
+    if is_hugging_face_dataset(data):
+        return dataset_columns(data, name)
+    # In a Subset, a list holds samples and not fields.
+    if isinstance(data, Dataset) or (name != "data" and not hasattr(data, "shape")):
+        raise TypeError(f"{name} is a {kind.__name__}; use DeviceDataLoader.from_dataset")
+    return data
+
+
+def _as_field(value: Any, name: str) -> Field:
+    if isinstance(value, Field):
+        return value
+    if isinstance(value, Tensor) and value.is_nested:
+        return Ragged(*joined_rows(value, name))
+    if library_of(value):
+        column = as_array_or_lists(value, name)
+        if isinstance(column, Lists):
+            return Ragged(as_tensor(column.values, name), column.lengths)
+        if column.dtype == object and len({np.shape(row)[:1] for row in column}) > 1:
+            return Ragged(*joined_rows(list(column), name))
+        value = column.tolist() if column.dtype == object else column
+    return Dense([value])
+
+
+def _with_ways(data: Fields, ragged: Any) -> Fields:
+    """With each ragged field padded or packed. A dense one becomes ragged if it is named."""
+    ways = [ragged if isinstance(field, Ragged) else None for field in data.values]
+    if not (isinstance(ragged, (Pad, Pack)) and any(ways)):
+        if isinstance(ragged, (Pad, Pack)) and len(ways) > 1:
+            raise ValueError(f"ragged is {ragged}, but no field has rows of differing length")
+        ways = option_per_field(ragged, data, (Pad, Pack), "ragged")
+    fields = list(data.values)
+    for i, (name, field, way) in enumerate(zip(data.names, fields, ways)):
+        if way:
+            rows = (
+                field if isinstance(field, Ragged) else Ragged(*joined_rows(field.tensors[0], name))
+            )
+            fields[i] = rows._batched(way)
+    return data._replace(values=fields)
+
+
+def _fields_of(data: Fields) -> Fields:
+    """With a `Field` of checked tensors for each value."""
+    fields = []
+    for name, value in zip(data.names, data.values):
+        field = _as_field(value, name)
+        tensors = [readable(each, name).detach() for each in field.tensors]
+        for tensor in tensors:
+            check_tensor(name, tensor)
+        fields.append(field.of(tensors, field.options))
+    return data._replace(values=fields)
+
+
+def _read(data: Any) -> Fields:
+    fields = _fields_of(flatten(data, "data"))
+    _check_lengths(fields.names, [x.tensors[0] for x in fields.values], isinstance(data, list))
+    for path, entries in lists_of_rows(data, range(_MOST_ALIKE_FIELDS + 1, 2**63)):
+        warnings.warn(
+            f"data{pytree.keystr(path)} is a list, and is read as {len(entries)} fields; "
+            f"{_FOR_SAMPLES} or stack them, and if they are fields, give a tuple",
+            stacklevel=4,
+        )
+    return fields
+
+
+def _check_lengths(names: list[str], tensors: list[Tensor], is_list: bool) -> None:
+    hint = f". data is a list of fields; {_FOR_SAMPLES}" * is_list
+    for name, tensor in zip(names, tensors):
+        if tensor.dim() == 0:
+            raise ValueError(f"{name} is 0-dimensional; a field needs a row for each sample{hint}")
+        if len(tensor) != len(tensors[0]):
+            raise ValueError(
+                f"{name} has {len(tensor)} rows, but {names[0]} has {len(tensors[0])}{hint}"
+                + ", or Ragged.from_rows if they differ in length" * is_list
+            )
