@@ -29,6 +29,8 @@ READ_SHARES = {
     **dict.fromkeys(("augment-rgb-u8", "augment-rgb-u8-nhwc", "augment-shift"), 1 / 2),
     "resize-frames": 1 / 2,
     "frames-odd-bgr": 1 / 3,
+    # The same of 4-byte tokens, which are written with 8-byte positions.
+    **dict.fromkeys(("pack-tokens", "pack-one-huge"), 1 / 4),
 }
 
 # What single workloads are there to show.

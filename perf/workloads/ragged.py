@@ -15,8 +15,6 @@ import tritonops
 from perf.case import Case, Sizes, Workload, random_data
 from tritonops.data import DeviceDataLoader, Ragged
 
-BATCH_SIZE = 32
-
 
 def _sentences(n: int) -> Tensor:
     """Lengths as a `LengthSampler` would group them."""
@@ -58,15 +56,15 @@ def batch(
     return Case(ours, packed if packs else padded, [values, offsets, index])
 
 
-def epoch(n: int, device: torch.device) -> Case:
+def epoch(size: int, n: int, device: torch.device) -> Case:
     """Sentences of 8 to 128 tokens, in shuffled batches that are padded to their longest."""
     lengths = torch.randint(8, 129, (n,))
     tokens = random_data(device, torch.int64, int(lengths.sum())) + 1
     rows = list(tokens.split(lengths.tolist()))
-    loader = DeviceDataLoader(Ragged(tokens, lengths), BATCH_SIZE, shuffle=True)
+    loader = DeviceDataLoader(Ragged(tokens, lengths), size, shuffle=True)
 
     def last(items: Any, collate: Callable[..., Any]) -> Any:
-        return deque(DataLoader(items, BATCH_SIZE, shuffle=True, collate_fn=collate), 1)[0]
+        return deque(DataLoader(items, size, shuffle=True, collate_fn=collate), 1)[0]
 
     def with_mask(items: list[Tensor]) -> tuple[Tensor, Tensor]:
         values = pad_sequence(items, batch_first=True)
@@ -107,7 +105,8 @@ WORKLOADS = [
              partial(batch, True, torch.int32, (), _sentences), launches=2, bits=(32, 32)),
     Workload("pack-one-huge", "a row of 4,000 n i32 among n of 0 to 3", Sizes(2, 32, 32, 2048),
              partial(batch, True, torch.int32, (), _one_huge), launches=2, bits=(32, 32)),
-    Workload("ragged-epoch", "an epoch of n sentences, in padded batches of 32",
-             Sizes(64, 64, 4096, 32_768), epoch, launches=0),
+    *(Workload(f"ragged-epoch-{size}", f"an epoch of n sentences, in padded batches of {size}",
+               Sizes(64, 64, 4096, 32_768), partial(epoch, size), launches=0)
+      for size in (32, 128)),
 ]
 # fmt: on

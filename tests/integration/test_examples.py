@@ -132,3 +132,12 @@ def test_dqn_learns_and_resumes(run_example, tmp_path):
     printed = run_example("dqn_cartpole", "--steps", 6144, *options)
     assert "Resumed at step 2048" in printed and (tmp_path / "curve.png").exists()
     assert float(re.search(r"Best checkpoint: ([\d.]+)", printed)[1]) > 100  # chance gives 22
+
+
+@pytest.mark.integration
+@pytest.mark.network
+def test_code_search_gains_on_modules_that_it_never_saw(run_example):
+    pytest.importorskip("transformers")
+    printed = run_example("code_search", "--steps", 16)
+    before, after = map(float, re.findall(r"recall@1 ([\d.]+)%", printed))
+    assert after > before + 1

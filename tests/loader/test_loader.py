@@ -282,7 +282,7 @@ def test_a_memmap_larger_than_memory_is_served_as_it_is(on_torch, tmp_path):
 def test_overlapping_views_move_as_views(on_torch):
     tokens = torch.arange(1000)
     data = tokens[10:].unfold(0, 100, 2), tokens[:446, None].expand(446, 50), tokens[:892:2]
-    moved = DeviceDataLoader(data, device="meta").dataset.fields
+    moved = DeviceDataLoader(data, device="meta").dataset.tensors
     assert [field.shape for field in moved] == [field.shape for field in data]
     assert [field.untyped_storage().nbytes() // 8 for field in moved] == [990, 446, 446]
     windows = (tokens * 1j)[10:].unfold(0, 100, 2).conj()  # resolving this takes the same way

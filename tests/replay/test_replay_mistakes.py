@@ -41,9 +41,17 @@ class DispatchMode(Interrupting, TorchDispatchMode):
     __torch_dispatch__ = Interrupting.see
 
 
+@pytest.fixture
+def ctrl_c():
+    """A process that was started in the background ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("mode", [FunctionMode, DispatchMode])
 @pytest.mark.parametrize("name", ["load_state_dict", "sample", "add"])
-def test_a_call_is_whole_under_a_mode(mode, name):
+def test_a_call_is_whole_under_a_mode(ctrl_c, mode, name):
     with tritonops.backend("torch"):
         (start, log), state = filled(3), filled(30)[0].state_dict(whole=True)
         arguments = {"load_state_dict": {"state": state}, "sample": {"batch_size": 2}}

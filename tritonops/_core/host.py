@@ -20,6 +20,10 @@ _MOST_DIMS = 64  # of a NumPy array
 _NUMBERS = frozenset({bool, int, float})
 
 
+class UnreadableError(TypeError, ValueError):
+    """Callers catch either, as NumPy raises both."""
+
+
 def as_tensor(value: Any, name: str) -> torch.Tensor:
     """`value` as a tensor, sharing its memory where torch can describe it. Only for reading.
 
@@ -107,7 +111,7 @@ def as_array_or_lists(value: Any, name: str) -> np.ndarray | Lists:
         array = plain if isinstance(plain, Lists) else np.asarray(plain)
     except (TypeError, ValueError) as error:
         hint = f"; {FOR_RAGGED}" * ("inhomogeneous" in str(error))
-        raise TypeError(f"{name} cannot be read as an array: {error}{hint}") from error
+        raise UnreadableError(f"{name} cannot be read as an array: {error}{hint}") from error
     if isinstance(plain, (list, tuple)) and isinstance(array, np.ndarray):
         floats = array.dtype.kind in "fc" and (np.abs(array) >= 2**53).any()
         if floats and rounds(np.array(plain, object), array):

@@ -276,13 +276,6 @@ def no_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
 
 
-@contextmanager
-def outside_tracing() -> Iterator[None]:
-    """A block whose tensors are real, even in an operator's fake."""
-    with no_function_modes(), _required("torch.utils._python_dispatch:_disable_current_modes")():
-        yield
-
-
 def has_own_loading_code(owner: torch.nn.Module | torch.optim.Optimizer) -> bool:
     """Whether a hook or an overridden method sees a saved state before torch copies it."""
     if isinstance(owner, torch.optim.Optimizer):

@@ -52,7 +52,9 @@ def map_buffer(
         [[1, 2], [3, 4]]
     """
     tensor, writable = _view(buffer, "buffer")
-    as_it_is = dtype is None if shape is None else np.array_equal(shape, tensor.shape)
+    as_it_is = (
+        dtype is None if shape is None else np.array_equal(as_array(shape, "shape"), tensor.shape)
+    )
     if not (as_it_is and dtype in (None, tensor.dtype) and strides is None and offset == 0):
         dtype = dtype or tensor.dtype
         if not tensor.is_contiguous() and _has_buffer_protocol(buffer):

@@ -6,6 +6,7 @@ Its tensors are `spans`, with the first step and the end of each row, and `value
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import pairwise
+from math import inf
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tritonops._core.arrays import NUMPY_DTYPES
 from tritonops._core.checks import check_storage
 from tritonops._core.convert import Convert
 from tritonops._core.dtypes import BITS, ELEMENTS
@@ -27,7 +29,7 @@ from tritonops._ops.images.reference import apply_recipe
 from tritonops._ops.read.field import Field
 from tritonops._ops.read.ragged_on_cpu import can_pad, padder
 from tritonops._runtime.call import Call, TorchStep
-from tritonops._runtime.internals import assert_on_device, outside_tracing
+from tritonops._runtime.internals import assert_on_device
 
 _MOVED_STEPS = 2**21  # of a subset, at once
 _FOR_IMAGES = ("layout", "channels", "flip_rows", "memory_format", "size")
@@ -268,24 +270,23 @@ def pad_options(pad: Pad) -> tuple[Any, ...]:
 def padding_bits(text: str, dtype: torch.dtype, name: str = "values") -> int:
     """The integer whose bits are those of the pad value in `dtype`. A float may be rounded."""
     value = (int(text) if text.lstrip("-").isdigit() else float(text)) + 0
-    if ELEMENTS[dtype].floating or dtype.is_complex:
-        fits = not np.isfinite(float(value)) or abs(value) <= torch.finfo(dtype).max
-        fits &= ELEMENTS[dtype].family != "fp8" or not np.isinf(float(value))
+    family, size = ELEMENTS[dtype].family, dtype.itemsize
+    if family == "fp8" or dtype == torch.complex32:  # NumPy has neither
+        fits = value == 0 and dtype != torch.float8_e8m0fnu
+    elif dtype.is_floating_point or dtype.is_complex:
+        fits = not abs(value) < inf or abs(value) <= torch.finfo(dtype).max
     else:
-        limits = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        limits = (0, 1) if family == "bool" else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         fits = limits[0] <= value <= limits[1] and value == int(value)
     if not fits:
         raise ValueError(
             f"{name} comes as {dtype}, which cannot hold the pad value {text}; give another, or a "
             "Convert to a wider dtype"
         )
-    with outside_tracing():
-        given = torch.tensor(
-            [value if dtype.is_floating_point or dtype.is_complex else int(value)],
-            dtype=dtype,
-            device="cpu",
-        )
-        return int(given.view(BITS[dtype.itemsize]))
+    if family == "bfloat":  # the upper half of a float32, rounded to even
+        bits = int(np.float32(value).view(np.int32))
+        return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return int(np.array(value, NUMPY_DTYPES[dtype]).view(NUMPY_DTYPES[BITS[size]]))
 
 
 def _read_into(

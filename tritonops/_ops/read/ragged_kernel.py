@@ -1,8 +1,8 @@
 """The kernels that pad or pack rows of differing length.
 
 Such a row starts anywhere, so its elements are moved one by one, with a warp's 32 side by side. A
-warp's share is a *unit*: up to UNIT elements of one row. A long row is many units, so it keeps as
-many warps busy as its bytes would in short ones.
+warp's share is a *unit*: a few hundred elements of one row. A long row is many units, so it keeps
+as many warps busy as its bytes would in short ones.
 """
 
 from dataclasses import dataclass
@@ -23,8 +23,7 @@ from tritonops._ops.images.kernel import (
 )
 from tritonops._ops.indexing import triton_type, typed, unravel
 
-UNITS, LANES, LOADS = tl.constexpr(4), tl.constexpr(32), tl.constexpr(8)  # LOADS for a thread
-UNIT = tl.constexpr(LANES.value * LOADS.value)
+UNITS, LANES = tl.constexpr(4), tl.constexpr(32)
 SCANNED = tl.constexpr(1024)  # rows at a time
 
 
@@ -39,6 +38,7 @@ class RaggedSpec:
     padding: int
     left: bool
     single: bool  # a step of a row is one number
+    loads: int  # for a thread, so a unit has LANES times as many elements
     per_channel: bool
     working: str | None  # from here on as in `ImageSpec`
     scale: float
@@ -97,7 +97,9 @@ def _span(
 
 
 @triton.jit
-def _packed_unit(field: tl.tuple, samples: tl.tensor, tile: tl.tensor, unit: tl.tensor) -> tl.tuple:
+def _packed_unit(
+    field: tl.tuple, samples: tl.tensor, tile: tl.tensor, unit: tl.tensor, UNIT: tl.constexpr
+) -> tl.tuple:
     """Its sample, where that starts in the result, and the unit's own start within the sample.
 
     The result is cut where a row starts, which gives the first units, and at each multiple of UNIT.
@@ -119,11 +121,12 @@ def _packed_unit(field: tl.tuple, samples: tl.tensor, tile: tl.tensor, unit: tl.
 def _move_units(
     field: tl.tuple, index: tl.tuple, tile: tl.tensor, INDEX: tl.constexpr, SPEC: tl.constexpr
 ) -> None:
+    UNIT: tl.constexpr = LANES * SPEC.loads
     thread = tl.arange(0, UNITS * LANES)
     unit, width = tile * UNITS + thread // LANES, field.step[0].size
     active, size = unit < field.units, field.where.size
     if SPEC.packs:
-        sample, base, skip = _packed_unit(field, index.samples, tile, unit)
+        sample, base, skip = _packed_unit(field, index.samples, tile, unit, UNIT)
         active &= (unit < index.samples) | (skip > 0)  # or the row's first unit has these
     else:
         sample = unit // field.row_units
@@ -148,10 +151,10 @@ def _move_units(
     marks += unravel(base, field.step, 2)[0]
     reads: tl.tuple = ()
     values: tl.tuple = ()  # all loads come before the first store, to be in flight together
-    for i in tl.static_range(LOADS):
+    for i in tl.static_range(SPEC.loads):
         reads += (within(column - lead + i * LANES, tl.maximum(filled, 0)),)
         values += (load_pixel(src + i * LANES, reads[i], SPEC),)
-    for i in tl.static_range(LOADS):
+    for i in tl.static_range(SPEC.loads):
         at = column + i * LANES
         channel = unravel(at, field.channels, 3)[1] if SPEC.per_channel else tile * 0
         value = finished(values[i], channel_statistics(field, channel, SPEC), reads[i], SPEC)

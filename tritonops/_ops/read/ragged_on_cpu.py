@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonops._core.arrays import NUMPY_DTYPES, dense_view, strided_view
+from tritonops._core.arrays import NUMPY_DTYPES, dense_view, numpy_view, strided_view
 from tritonops._core.convert import Convert
 from tritonops._core.dtypes import BITS, ELEMENTS
 from tritonops._core.layout import Layout
@@ -25,52 +25,46 @@ def can_pad(dtype: torch.dtype, recipe: Recipe) -> bool:
 
 @lru_cache(maxsize=512)
 def _masks(size: int, left: bool) -> Any:
-    """A view whose row n is the mask of a row of n steps."""
+    """A vector whose element n is the whole mask of a row of n steps."""
     line = np.arange(2 * size) >= size if left else np.arange(2 * size) < size
-    windows = np.lib.stride_tricks.sliding_window_view(line, size)
-    return windows if left else windows[::-1]
+    return np.ndarray(size + 1, f"V{size}", line, 0 if left else size, (1 if left else -1,))
 
 
 def padder(
     spans: Layout, values: Layout, dtype: torch.dtype, padding: int, left: bool, slowly: Any
 ) -> Callable[..., None]:
-    """What fills a batch's tensors. It leaves to `slowly` a window that would pass the end of the
+    """What fills a batch's tensors. It leaves to `slowly` a window that would pass an end of the
     values, and anything that is out of range."""
     rows, steps, width = int(spans.shape[0]), int(values.shape[0]), int(prod(values.shape[1:]))
     strides = [8 * int(stride) for stride in spans.strides]
-    bits = NUMPY_DTYPES[BITS[dtype.itemsize]]
-    kinds = (
-        (bits, bits) if dtype == values.dtype else (NUMPY_DTYPES[values.dtype], NUMPY_DTYPES[dtype])
-    )
-    step_strides = (width * kinds[0].itemsize, width * kinds[0].itemsize, kinds[0].itemsize)
-    fill = np.array(padding, bits).view(kinds[1])
+    stored = given = bits = NUMPY_DTYPES[BITS[dtype.itemsize]]
+    if dtype != values.dtype:
+        stored, given = NUMPY_DTYPES[values.dtype], NUMPY_DTYPES[dtype]
+    step_bytes, fill = width * stored.itemsize, np.array(padding, bits).view(given)[()]
 
     def pad(outs: list[Tensor], spans: Tensor, values: Tensor, index: Tensor) -> None:
         count, size = outs[1].shape
-        if not (count and 0 < size <= steps and index.is_contiguous()):
+        chosen = numpy_view(index)
+        if not (
+            count
+            and 0 < size * step_bytes < 2**31
+            and 0 <= min(listed := chosen.tolist()) <= max(listed) < rows
+        ):
             return slowly(outs, (spans, values), index)
-        chosen = dense_view(index, count, NUMPY_DTYPES[index.dtype])
-        try:
-            first, end = strided_view(spans, (rows, 2), "i8", strides)[_checked(chosen, rows)].T
-            lengths = np.minimum(_checked(_checked(end, steps + 1) - first, steps + 1), size)
-            start = _checked(first + lengths - size if left else first, steps - size + 1)
-        except IndexError:
-            start = None
-        if start is None:
+        first, end = strided_view(spans, (rows, 2), "i8", strides)[chosen].T
+        lengths = np.minimum(end - first, size, out=dense_view(outs[2], count, "i8"))
+        start = first + lengths - size if left else first
+        # On a batch's few numbers, Python's min and max are quicker than NumPy's.
+        starts = start.tolist()
+        low, high = min(starts + lengths.tolist()), max(starts) + size
+        if low < 0 or max(high, *end.tolist()) > steps:
             return slowly(outs, (spans, values), index)
-        batch = dense_view(outs[0], (count, size, width), kinds[1])
-        batch[...] = strided_view(values, (steps - size + 1, size, width), kinds[0], step_strides)[
-            start
-        ]
-        dense_view(outs[1], (count, size), "?")[...] = mask = _masks(size, left)[lengths]
-        dense_view(outs[2], count, "i8")[...] = lengths
-        np.copyto(batch, fill, where=~mask[..., None])
+        # With a whole window as one element, NumPy copies it in one piece.
+        windows = strided_view(values, steps - size + 1, f"V{size * step_bytes}", (step_bytes,))
+        dense_view(outs[1], count, f"V{size}")[:] = _masks(size, left)[lengths]
+        batch = dense_view(outs[0], (count * size, width), given)
+        batch.fill(fill)
+        mask = dense_view(outs[1], (count * size, 1), "?")
+        return np.copyto(batch, windows[start].view(stored).reshape(-1, width), "unsafe", mask)
 
     return pad
-
-
-def _checked(numbers: Any, bound: int) -> Any:
-    """`numbers`, if all are from 0 up to `bound`. As unsigned, a negative one is too large."""
-    if np.maximum.reduce(numbers.view(f"u{numbers.itemsize}")) >= bound:
-        raise IndexError
-    return numbers

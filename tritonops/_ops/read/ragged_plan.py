@@ -16,9 +16,17 @@ from tritonops._ops.images.job import RaggedJob
 from tritonops._ops.images.kernel import image_kernel
 from tritonops._ops.images.plan import is_wide, plan_statistic, take_launch
 from tritonops._ops.indexing import NARROW_LIMIT, Divisor, ceil_div, divisors
-from tritonops._ops.read.ragged_kernel import UNIT, UNITS, RaggedSpec, offsets_kernel, ragged_kernel
+from tritonops._ops.read.ragged_kernel import (
+    LANES,
+    UNITS,
+    RaggedSpec,
+    offsets_kernel,
+    ragged_kernel,
+)
 from tritonops._runtime.call import Call, Pointer, address
 
+# For a thread. More keep more bytes in flight, but idle in a short row, as those of tokens are.
+TOKEN_LOADS, FEATURE_LOADS = 8, 12
 _FIELD_BYTES = 256  # of kernel parameters, at most
 
 
@@ -80,7 +88,7 @@ def _where(job: RaggedJob) -> SpanArgs:
 
 
 def _needs_64_bits(job: RaggedJob) -> bool:
-    numbers = job.outs[0].numel + UNIT.value * UNITS.value, *job.spans.strides, *job.indices.strides
+    numbers = job.outs[0].numel, *job.spans.strides, *job.indices.strides
     return any(number >= NARROW_LIMIT for number in numbers)
 
 
@@ -130,8 +138,9 @@ def _describe(call: Call, job: RaggedJob) -> tuple[RaggedSpec, RaggedArgs]:
     values = job.values if is_contiguous(job.values) else plan_clone(call, job.values)
     shape, bits, samples = values.shape, ELEMENTS[BITS[dst.dtype.itemsize]], job.indices.shape[0]
     width = prod(shape[1:])
+    loads = TOKEN_LOADS if width == 1 else FEATURE_LOADS
     # A padded row has at least one unit, which writes its length.
-    row_units = (where.size * width - 1) // UNIT.value + 1 if where.size else 1
+    row_units = (where.size * width - 1) // (LANES.value * loads) + 1 if where.size else 1
     units = samples + row_units - 1 if job.padding is None else samples * row_units
     channels = [1, 1, 1]
     if convert and job.recipe.per_channel:
@@ -148,6 +157,7 @@ def _describe(call: Call, job: RaggedJob) -> tuple[RaggedSpec, RaggedArgs]:
         padding=job.padding or 0,
         left=job.left,
         single=width == 1,
+        loads=loads,
         per_channel=job.recipe.per_channel,
         working=ELEMENTS[working_dtype(convert, values.dtype)].stored
         if convert and computes

@@ -38,7 +38,10 @@ class assignable(Generic[T]):
 
 
 class Epochs:
-    """The base of `DeviceDataLoader`: all that its iterators, streams and samplers work on."""
+    """The base of `DeviceDataLoader`: all that its iterators, streams and samplers work on.
+
+    Attributes that change together are set through `vars`, so that no interrupt comes between them.
+    """
 
     shuffle: bool
     drop_last: bool
@@ -147,7 +150,7 @@ class Epochs:
             listed = Listed(epoch, read_sampler(self._sampler, epoch, len(self._table)))
             check_ranks(self._sampler, len(listed.rows), len(self._table), self.world_size)
             cursor = self._cursor._replace(listed=listed)
-            self._cursor, self._sampler_epoch = cursor, epoch_of(self._sampler)
+            vars(self).update(_cursor=cursor, _sampler_epoch=epoch_of(self._sampler))
         return listed
 
     def _own_share(self) -> Share:
@@ -170,19 +173,19 @@ class Epochs:
                 alone, ours = self._batching_for(0, 1), self._batching_for(*place)
                 counts = cursor.start.batch, cursor.mark.done
                 cursor = cursor.recounted(*(recounted(n, alone, ours) for n in counts))
-            self._place, self._cursor = place, cursor
+            vars(self).update(_place=place, _cursor=cursor)
         return self._place or (0, 1)
 
     def _agreed_seed(self) -> int:
         if self._seed_is_local and self.world_size > 1:
             seed = first_ranks_seed(self.seed, self.world_size, self.device)
-            self.seed, self._seed_is_local = seed, False
+            vars(self).update(seed=seed, _seed_is_local=False)
         return self.seed
 
     def _go_to(self, start: Start, trainer: tuple[int, ...] | None) -> None:
         keeps_rows = start.restored or isinstance(self._sampler, Iterator)
         cursor = Cursor.at(start, self._cursor.listed if keeps_rows else None)
-        self._cursor, self._trainer = cursor, trainer
+        vars(self).update(_cursor=cursor, _trainer=trainer)
 
     def _setup(self) -> dict[str, Any]:
         options = ("batch_size", "shuffle", "drop_last", "world_size")

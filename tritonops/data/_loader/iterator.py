@@ -74,7 +74,7 @@ class EpochIterator:
         self._key = stream_key(stream_key(loader.seed, -2 - start.epoch), loader.rank)
         self._chunk: range | None = None  # the batches that `_generator` draws for
         mark = Mark(start.epoch, start.batch, Origin(loader.seed, listed, order.batching))
-        loader._cursor, self._mark = Cursor(start.after(), mark, listed), mark
+        vars(loader)["_cursor"], self._mark = Cursor(start.after(), mark, listed), mark
         return start.batch
 
     def take(self, number: int) -> Any:
@@ -94,7 +94,7 @@ class EpochIterator:
         self._full = min(batches.stop, self.batching.full_batches)
         batch = self._read(number, start - self._start, count)
         mark = Mark(self._mark.epoch, number + 1, self._mark.origin)
-        loader._cursor, self._mark = loader._cursor._replace(mark=mark), mark
+        vars(loader)["_cursor"], self._mark = loader._cursor._replace(mark=mark), mark
         return batch
 
     def _read(self, number: int, start: int, count: int) -> Any:

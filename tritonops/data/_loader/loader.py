@@ -230,7 +230,8 @@ class DeviceDataLoader(Epochs):
             >>> list(resumed)
             [tensor([2, 3])]
         """
-        self.seed, self._cursor, self._trainer = read_state(self, state)
+        seed, cursor, trainer = read_state(self, state)
+        vars(self).update(seed=seed, _cursor=cursor, _trainer=trainer)
 
     @assignable
     def dataset(self) -> Table:
