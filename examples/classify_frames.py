@@ -2,15 +2,16 @@
 
     python -m examples.classify_frames
 
-The frames are photographs that scikit-image ships, laid out as OpenGL or a camera would deliver
-them: BGRA bytes, bottom row first, with padding after each row, and each of its own size.
+The frames are photographs that scikit-image ships, each of its own size, sent through a video file.
+Its decoder gives NV12 planes with padding after each row, and nothing else converts them.
 The weights come from huggingface.co.
 """
 
 import argparse
+import io
 from collections.abc import Iterator
-from typing import NamedTuple
 
+import av
 import numpy as np
 import skimage
 import timm
@@ -22,45 +23,37 @@ import tritonops
 
 MODEL = "hf_hub:timm/resnet18.a1_in1k"
 PHOTOGRAPHS = ("chelsea", "coffee", "rocket", "astronaut", "hubble_deep_field", "colorwheel")
-SIZE, ROW_ALIGNMENT = 224, 256  # pixels along a side of the network's input, and bytes
+SIZE, ROW_ALIGNMENT = 224, 256  # pixels along a side of the network's input, and of a coded row
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-class Frame(NamedTuple):
-    raw: Tensor  # bytes in the device's memory
-    height: int
-    width: int
-    pitch: int  # bytes from one row to the next
-
-
-def camera(photographs: list[np.ndarray], device: torch.device) -> Iterator[Frame]:
-    """Stands for the producer."""
+def decoder(photographs: list[np.ndarray]) -> Iterator[tritonops.Planes]:
+    """Stands for a camera. FFmpeg's raw video decoder gives NV12, as a GPU's decoder does."""
     for photograph in photographs:
         height, width, _ = photograph.shape
-        pitch = -(-4 * width // ROW_ALIGNMENT) * ROW_ALIGNMENT
-        raw = np.full((height, pitch // 4, 4), 255, np.uint8)
-        raw[::-1, :width, :3] = photograph[..., ::-1]
-        yield Frame(torch.from_numpy(raw).flatten().to(device), height, width, pitch)
+        coded = np.pad(photograph, [(0, 0), (0, -width % ROW_ALIGNMENT), (0, 0)], "edge")
+        with av.open(video := io.BytesIO(), "w", format="nut") as file:
+            stream = file.add_stream(
+                "rawvideo", width=coded.shape[1], height=height, pix_fmt="nv12"
+            )
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(coded, format="rgb24")))
+        with av.open(io.BytesIO(video.getvalue())) as file:
+            frame = next(file.decode(video=0))
+        yield tritonops.Planes(
+            *(
+                tritonops.map_buffer(plane, (rows, width), strides=(plane.line_size, 1))
+                for plane, rows in zip(frame.planes, (height, height // 2))
+            )
+        )
 
 
-def classify_frames(network: nn.Module, frames: list[Frame]) -> Tensor:
+def classify_frames(network: nn.Module, frames: list[tritonops.Planes]) -> Tensor:
+    weight, options = next(network.parameters()), {"scale": 1 / 255, "mean": MEAN, "std": STD}
     convert = tritonops.Convert(
-        next(network.parameters()).dtype,
-        scale=1 / 255,
-        mean=MEAN,
-        std=STD,
-        layout="HWC",
-        channels=(2, 1, 0),
-        flip_rows=True,
-        size=(SIZE, SIZE),
-        fit="crop",
+        weight.dtype, pixel_format="nv12", size=(SIZE, SIZE), fit="crop", **options
     )
-    model = nn.Sequential(tritonops.nn.InputTensor(3, convert), network)
-    views = [
-        tritonops.map_buffer(raw, (height, width, 4), strides=(pitch, 4, 1))
-        for raw, height, width, pitch in frames
-    ]
-    return tritonops.batch_argmax(model(views))
+    model = nn.Sequential(tritonops.nn.InputTensor(3, convert), network).to(weight.device)
+    return tritonops.batch_argmax(model(frames))
 
 
 def middle_square(photograph: np.ndarray) -> Tensor:
@@ -87,8 +80,9 @@ def main() -> None:
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     network = timm.create_model(MODEL, pretrained=True).eval().to(device, dtype)
     photographs = [getattr(skimage.data, name)() for name in PHOTOGRAPHS]
+    photographs = [x[: len(x) // 2 * 2, : x.shape[1] // 2 * 2].copy() for x in photographs]  # even
 
-    stream = camera(photographs, device)
+    stream = decoder(photographs)
     batches = zip(stream, stream, stream)  # three frames at a time
     ours = tritonops.concat([classify_frames(network, list(frames)) for frames in batches])
     ordinary = classify_ordinarily(network, photographs)

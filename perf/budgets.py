@@ -28,13 +28,20 @@ READ_SHARES = {
     **dict.fromkeys(("augment-cifar", "stream-cifar", "augment-hwc"), 1 / 5),
     **dict.fromkeys(("augment-rgb-u8", "augment-rgb-u8-nhwc", "augment-shift"), 1 / 2),
     "resize-frames": 1 / 2,
+    "nv12-letterbox": 1 / 3,
+    "two-views": 1 / 7,
+    "two-views-antialias": 1 / 10,  # and it loads one tap at a time
     "frames-odd-bgr": 1 / 3,
     # The same of 4-byte tokens, which are written with 8-byte positions.
     **dict.fromkeys(("pack-tokens", "pack-one-huge"), 1 / 4),
+    "pad-features": 1 / 2,  # two of its three waits are for a row's number and offsets
 }
 
 # What single workloads are there to show.
 MOST = {"concat-unlike-maps": {PARAMETERS: 200}}
+# Each pixel is a blend of four bytes, and loading and converting one takes five instructions.
+MOST |= {"resize-frames": {INSTRUCTIONS: 6}, "nv12-letterbox": {INSTRUCTIONS: 8.5}}
+MOST |= {"two-views": {INSTRUCTIONS: 10}}
 LEAST = {"gather-small": {PROGRAMS: 64}}
 
 # Workloads that are known to be over a budget. The audit shows these figures, but lets them pass.
@@ -43,8 +50,8 @@ EXCUSED: dict[str, set[str]] = {
     "frames-odd-bgr": {INSTRUCTIONS},
     # Down columns, each byte has a best, a place and a NaN flag of its own to keep.
     "argmax-columns-e4m3": {INSTRUCTIONS},
-    # Each pixel is a blend of four, which are loaded and converted one by one.
-    "resize-frames": {INSTRUCTIONS},
+    # Each pixel is a blend of 4 to 9 and more, in loops whose lengths differ between samples.
+    "two-views-antialias": {INSTRUCTIONS},
     # A step has 34 bytes, and each of its three fields reads the 4 bytes that name its row.
     "replay-extend-pendulum": {TRAFFIC, SCRATCH},
     # One launch counts the ties and another writes, so x is read twice. Only for rows that fit in

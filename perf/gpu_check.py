@@ -25,9 +25,10 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 CORES = len(os.sched_getaffinity(0))
 # A rehearsal hides these, as a machine with a GPU may have none of them.
-OPTIONAL = """accelerate ale_py cpprb cupy cv2 expecttest flag_gems gymnasium huggingface_hub
-    lightning matplotlib mlxtend onnxscript PIL pytorch_metric_learning skimage stable_baselines3
-    tensordict timm torchrl torchvision transformers"""
+OPTIONAL = """accelerate ale_py av cpprb cupy cv2 datasets expecttest flag_gems gymnasium
+    huggingface_hub lightning matplotlib mlxtend onnxscript pandas PIL polars pyarrow
+    pytorch_metric_learning skimage stable_baselines3 tensordict timm torchrl torchvision
+    transformers"""
 GRACE_SECONDS = 5  # for a check that is interrupted to print what it has
 EVERY_KERNEL = "from tests.support.calls import *; use_every_kernel(); torch.cuda.synchronize()"
 

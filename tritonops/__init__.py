@@ -4,6 +4,7 @@ from tritonops import data, nn
 from tritonops._checkpoint.file import load, save
 from tritonops._core.augment import Augment
 from tritonops._core.convert import Convert
+from tritonops._core.pixels import Planes
 from tritonops._ops import released as _released  # noqa: F401
 from tritonops._ops.copy.concat import concat, stack
 from tritonops._ops.copy.split import split
@@ -30,6 +31,7 @@ cat = concat
 __all__ = [
     "Augment",
     "Convert",
+    "Planes",
     "argmax",
     "argmin",
     "backend",

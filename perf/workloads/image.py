@@ -24,7 +24,7 @@ def _statistics(device: torch.device) -> list[Tensor]:
 
 
 def _batches(
-    data: Any, n: int, streamed: bool = False, **options: Any
+    data: Any, n: int, streamed: bool = False, atol: float = 1e-5, **options: Any
 ) -> tuple[Iterator[Any], Callable[[Any], None]]:
     """Endless batches, and a check of the second against the plain torch twin's."""
 
@@ -39,7 +39,7 @@ def _batches(
 
     def verify(batch: Any) -> None:
         with tritonops.backend("reference" if batch[0].is_cpu else "torch"):
-            torch.testing.assert_close(batch, next(batches()))
+            torch.testing.assert_close(batch, next(batches()), rtol=0, atol=atol)
 
     options["seed"] = 0
     return batches(), verify
@@ -153,6 +153,78 @@ def resize(n: int, device: torch.device) -> Case:
     return Case(partial(layer, frames), by_torch, [frames], verify=verify)
 
 
+def two_views(interpolation: str, n: int, device: torch.device) -> Case:
+    """SimCLR's recipe. Plain torch leaves out the hue, and gives all samples one window's shape."""
+    images, (mean, std) = random_data(device, torch.uint8, 2 * n, 256, 256, 3), _statistics(device)
+    planar, jitter = (
+        images.permute(0, 3, 1, 2),
+        {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4},
+    )
+    options: dict[str, Any] = {"crop": (224, 224), "scale": (0.08, 1), "flip": True, "cutout": 32}
+    options |= jitter | {"hue": 0.1, "grayscale": 0.2}
+    convert = Convert(scale=1 / 255, mean=MEAN, std=STD, layout="HWC", interpolation=interpolation)
+    views = [Augment(**options, view=view) for view in range(2)]
+    batches, verify = _batches((images, images), n, atol=1e-3, convert=[convert] * 2, augment=views)
+
+    def view() -> Tensor:
+        side, x, y, flip, *factors = torch.rand(7, n, device=device)
+        side, zero = (0.08 + 0.92 * side).sqrt(), 0 * side
+        rows = [side * (flip - 0.5).sign(), zero, (2 * x - 1) * (1 - side)]
+        matrices = torch.stack([*rows, zero, side, (2 * y - 1) * (1 - side)], 1).view(n, 2, 3)
+        grid = F.affine_grid(matrices, [n, 3, 224, 224], align_corners=False)
+        batch = F.grid_sample(planar[:n].float(), grid, align_corners=False)
+        brightness, contrast, saturation = (0.6 + 0.8 * x.view(n, 1, 1, 1) for x in factors)
+        batch = (batch * brightness - 127.5) * contrast + 127.5
+        batch = batch.mean(1, keepdim=True).lerp(batch, saturation).clamp_(0, 255)
+        return _cut_out(batch.div_(255).sub_(mean).div_(std))
+
+    def per_sample() -> Callable[[], Any]:
+        from torchvision.transforms import v2
+
+        steps = [v2.RandomResizedCrop(224, antialias=interpolation == "antialias")]
+        steps += [
+            v2.RandomHorizontalFlip(),
+            v2.ColorJitter(**jitter, hue=0.1),
+            v2.RandomGrayscale(0.2),
+        ]
+        steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+        transform = v2.Compose([*steps, v2.RandomErasing(1, ((32 / 224) ** 2,) * 2, (1, 1))])
+        return lambda: [torch.stack([transform(image) for image in planar[:n]]) for _ in views]
+
+    # A window holds under half of its image on average, so two views read about one image.
+    rivals = {"torchvision": per_sample}
+    return Case(
+        partial(next, batches),
+        lambda: (view(), view()),
+        [images[:n]],
+        rivals,
+        verify,
+        captures=False,
+    )
+
+
+def letterboxed_nv12(n: int, device: torch.device) -> Case:
+    frames = random_data(device, torch.uint8, n, 1620, 1920)
+    options: dict[str, Any] = {"size": (640, 640), "fit": "letterbox", "fill": 114}
+    convert = Convert(torch.float16, scale=1 / 255, pixel_format="nv12", **options)
+
+    def by_torch() -> Tensor:
+        y, chroma = (
+            1.164383 * (frames[:, :1080] - 16.0),
+            frames[:, 1080:].view(n, 540, 960, 2) - 128.0,
+        )
+        u, v = chroma.repeat_interleave(2, 1).repeat_interleave(2, 2).unbind(3)
+        rgb = torch.stack([y + 1.596027 * v, y - 0.391762 * u - 0.812968 * v, y + 2.017232 * u], 1)
+        x = F.interpolate(rgb.clamp_(0, 255), (360, 640), mode="bilinear")
+        return F.pad(x, (0, 0, 140, 140), value=114).div_(255).half()
+
+    def verify(batch: Tensor) -> None:
+        torch.testing.assert_close(batch, by_torch(), rtol=0, atol=2e-3)
+
+    layer = tritonops.nn.InputTensor(3, convert)
+    return Case(partial(layer, frames), by_torch, [frames], verify=verify)
+
+
 # A window starts at any byte, so its pixels are loaded one by one.
 # fmt: off
 WORKLOADS = [
@@ -170,5 +242,10 @@ WORKLOADS = [
              random_shift, bits=(8, 32)),
     Workload("resize-frames", "n of (360, 480, 3) u8 to (3, 224, 224) f32", Sizes(1, 2, 8, 128),
              resize, bits=(8, 64)),
+    *(Workload(name, "n of (256, 256, 3) u8: two resized crops, with colours", Sizes(1, 4, 8, 256),
+               partial(two_views, interpolation), bits=(8, 64))
+      for name, interpolation in [("two-views", "bilinear"), ("two-views-antialias", "antialias")]),
+    Workload("nv12-letterbox", "n of 1080p NV12 to (3, 640, 640) f16", Sizes(1, 1, 2, 32),
+             letterboxed_nv12, bits=(8, 32)),
 ]
 # fmt: on

@@ -194,9 +194,9 @@ def state_of(*arguments, **options):
             r"data\['x'\] has samples",
         ),
         (
-            lambda: DeviceDataLoader.from_dataset([R(2), R(3)]),
+            lambda: DeviceDataLoader.from_dataset([R(1, 2), R(1, 3)]),
             ValueError,
-            r"dataset\[1\] is .*\(3,\)",
+            r"dataset\[1\] is .*\(1, 3\).*Ragged",
         ),
         (
             lambda: DeviceDataLoader.from_dataset([{"a": 1}, {"b": 1}]),

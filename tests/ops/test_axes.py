@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tritonops
 from tests.support import BACKENDS, DEVICE, R, assert_same
 from tritonops import Augment, Convert, gather_rows
-from tritonops._ops.images.reference import draw
+from tritonops._ops.images.draws import draw
 from tritonops._ops.sampling.random import stream_key
 from tritonops.data import DeviceDataLoader
 from tritonops.nn import InputTensor

@@ -5,15 +5,18 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
-from tritonops._core.checks import whole_number
+from tritonops._core.checks import bounded, whole_number
 from tritonops._core.convert import Convert, channel_axis, height_and_width
 from tritonops._core.layout import Layout, dense
+
+_COLOURS = {"brightness": 100, "contrast": 100, "saturation": 100, "hue": 0.5, "grayscale": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Augment:
-    """A random crop, shift, flip and cutout, for the `augment` of a loader or a replay buffer.
+    """Random changes to each image, for the `augment` of a loader, a buffer or an `InputTensor`.
 
     The field's `Convert` says where its image axes are, and resizes first. Without one they are the
     last two, and the dtype is kept. All channels and frames of a sample share one draw.
@@ -23,8 +26,15 @@ class Augment:
         shift: The window moves by up to this many pixels either way on each axis, uniformly.
         flip: Whether to mirror half of the samples left to right.
         cutout: The side of one square that lies wholly inside, and is zeroed after normalising.
-        padding: What lies outside the image: `"zeros"` before normalising, or `"reflect"` or
-            `"replicate"` as in `F.pad`.
+        padding: What lies outside the image: `"zeros"` for the Convert's `fill`, or `"reflect"`
+            or `"replicate"` as in `F.pad`.
+        scale: The least and the greatest share of the image's area in a random window, which is
+            resized to `crop`, as by torchvision's `RandomResizedCrop`.
+        ratio: The least and the greatest width over height of that window.
+        brightness, contrast, saturation: Factors are uniform from `max(0, 1 - x)` to `1 + x`.
+        hue: Colours turn about the grey axis, uniformly by up to this share of a circle either way.
+        grayscale: The share of samples that become grey.
+        view: Fields with the same number share a sample's draw, and others draw apart.
 
     Example:
         >>> images, augment = torch.ones(8, 3, 32, 32), tritonops.Augment(crop=(28, 28), cutout=4)
@@ -38,6 +48,14 @@ class Augment:
     flip: bool = False
     cutout: int = 0
     padding: str = "zeros"
+    scale: tuple[float, float] | None = None
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    brightness: float = 0
+    contrast: float = 0
+    saturation: float = 0
+    hue: float = 0
+    grayscale: float = 0
+    view: int = 0
 
     def __post_init__(self) -> None:
         if self.padding not in ("zeros", "reflect", "replicate"):
@@ -51,9 +69,30 @@ class Augment:
             shift=whole_number("shift", self.shift, 0, 2**24),
             flip=bool(self.flip),
             cutout=whole_number("cutout", self.cutout, 0),
+            scale=None if self.scale is None else _range("scale", self.scale, 0, 1),
+            ratio=_range("ratio", self.ratio, 1e-4, 1e4),
+            view=whole_number("view", self.view, 0, 1000),
+            **{name: bounded(name, getattr(self, name), most) for name, most in _COLOURS.items()},
         )
+        if self.scale and not self.crop:
+            raise ValueError("scale needs crop, the size to which its window is resized; give one")
+        if not self.scale and self.ratio != Augment.ratio:
+            raise ValueError("ratio is that of scale's window; give scale too")
         if self.padding != "zeros" and not self.shift:
             warnings.warn(f"padding={self.padding!r} has no effect without a shift", stacklevel=3)
+
+
+def _range(name: str, value: Any, least: float, most: float) -> tuple[float, float]:
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise TypeError(f"{name} is {value!r}; give (least, greatest)")
+    low, high = (bounded(f"{name}[{i}]", value[i], most) for i in range(2))
+    if not (least <= low <= high and high):
+        raise ValueError(f"{name} is {value}; give (least, greatest), from {least} to {most}")
+    return low, high
+
+
+def changes_colour(augment: Augment | None) -> bool:
+    return augment is not None and any(getattr(augment, name) for name in _COLOURS)
 
 
 def encode_augment(augment: Augment | None) -> str:
@@ -88,6 +127,20 @@ def augmented(
         )
 
     window = augment.crop or image
+    if augment.scale:
+        assert convert, "`Recipe.on` gives one"
+        if convert.size:
+            raise misfit("has a scale, which excludes its Convert's size")
+        if not (batch.dtype.is_floating_point or convert.interpolation == "nearest"):
+            raise misfit(
+                f"has a scale, and {batch.dtype} cannot be blended; give a Convert to a floating "
+                'dtype, or for a mask one with interpolation="nearest"'
+            )
+        image = window
+    if changes_colour(augment):
+        elsewhere = convert and per_channel and channel_axis(convert, rank) != rank - 3
+        if rank < 4 or batch.shape[-3] != 3 or elsewhere:
+            raise misfit("has colour options, which need 3 channels on the axis before those")
     if window[0] > image[0] or window[1] > image[1]:
         raise misfit(f"has crop={augment.crop}, which is larger")
     if augment.cutout > min(window):
@@ -102,7 +155,9 @@ def augmented(
 
 def warn_of_interleaved(convert: Convert | None, sample: Sequence[int], name: str) -> None:
     """Warn if an Augment would take for the width what seems to be the channels."""
-    told = convert and (convert.layout == "HWC" or convert.channel_dim is not None)
+    told = convert and (
+        convert.layout == "HWC" or convert.channel_dim is not None or convert.pixel_format
+    )
     if not told and len(sample) > 2 and sample[-1] in (1, 3, 4) and min(sample[-3:-1]) > 4:
         warnings.warn(
             f"{name} has samples of shape {tuple(sample)}, and its Augment moves the last two "

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from operator import index
 from typing import Any
 
@@ -105,3 +106,12 @@ def warn_of_no_effect(owner: object, name: str) -> None:
     kind = type(owner).__name__
     message = f"setting {name} has no effect on a {kind} that exists; make a new one with it"
     warnings.warn(message, stacklevel=3)
+
+
+def bounded(name: str, value: Any, most: float) -> float:
+    """An option from 0 to `most`."""
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} is {value!r}; give a number")
+    if not 0 <= value <= most:
+        raise ValueError(f"{name} is {value}; it must be from 0 to {most}")
+    return float(value)

@@ -1,7 +1,6 @@
 """`Convert`: what happens to each sample inside the copy that moves it."""
 
 import ast
-import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache
@@ -14,12 +13,15 @@ import torch
 from tritonops._core.checks import whole_number
 from tritonops._core.dtypes import ELEMENTS
 from tritonops._core.host import as_array
-from tritonops._core.layout import Layout, dense
-from tritonops._core.symbols import value_of
+from tritonops._core.layout import Layout
 
 MAX_CHANNELS = 256  # per-channel values are compiled into the kernel
-_HWC_HINT = 'if the last axis holds the channels, give layout="HWC"'
-_warned: set[str] = set()
+_CHOICES = {  # the default first
+    "fit": ("stretch", "letterbox", "crop"),
+    "interpolation": ("bilinear", "antialias", "nearest"),
+    "pixel_format": (None, "nv12", "i420", "yuyv"),
+    "color": ("bt601", "bt709", "jpeg"),
+}
 _TENSOR = "tensor"  # in a text, stands for a mean or std that an operator gets beside it
 _ANY_TENSOR = torch.empty(1, device="meta")  # and in the Convert that is decoded from that
 
@@ -87,7 +89,7 @@ class Convert:
     sample with fewer axes. Each distinct `Convert` compiles its own kernel, so make it once.
 
     Args:
-        dtype: The result's. It may be an integer type if nothing is scaled or resized.
+        dtype: The result's. It may be an integer type if nothing is scaled or interpolated.
         scale: One factor for all values. It is read once, even from a tensor.
         mean: A number, or one for each channel of the result. A tensor is read at each call.
         std: The same.
@@ -95,9 +97,15 @@ class Convert:
         channels: The input's channel for each of the result's, or None for all in order.
         flip_rows: Whether to reverse the axis second from last, after `layout` and before all else.
         memory_format: The batch's order in memory.
-        size: The `(height, width)` to which the result's last two axes are resized, bilinearly.
-        fit: `"stretch"`, or to keep the aspect, `"letterbox"` on zeros or `"crop"` to the middle.
+        size: The `(height, width)` to which the result's last two axes are resized.
+        fit: `"stretch"`, or to keep the aspect, `"letterbox"` on `fill` or `"crop"` to the middle.
         channel_dim: The axis of an input sample that holds the channels, such as -1 for a table.
+        interpolation: For `size` and an Augment's `scale`: `"bilinear"`, `"antialias"`, which suits
+            shrinking, or `"nearest"`, which suits masks and depth.
+        fill: What lies outside the image before normalising, in a letterbox or a shift.
+        pixel_format: `"nv12"` or `"i420"` for bytes of shape `(3 * H // 2, W)`, or `"yuyv"` for
+            `(H, W, 2)`. They become 3 RGB planes before all else.
+        color: Of such bytes: `"bt601"`, `"bt709"`, or `"jpeg"` for the full range.
 
     Example:
         >>> bgr = tritonops.Convert(scale=0.5, layout="HWC", channels=(2, 1, 0))
@@ -117,6 +125,10 @@ class Convert:
     size: tuple[int, int] | None = None
     fit: str = "stretch"
     channel_dim: int | None = None
+    interpolation: str = "bilinear"
+    fill: float = 0
+    pixel_format: str | None = None
+    color: str = "bt601"
     _text: str = field(init=False, repr=False, compare=False)
     _axis: int | None = field(default=None, init=False, repr=False, compare=False)
 
@@ -153,25 +165,56 @@ class Convert:
             if isinstance(plain[name], torch.Tensor):
                 extra[name] = _TENSOR
         integer = not ELEMENTS[self.dtype].floating
-        if integer and (extra.keys() - {"channel_dim"} or _scales(self)):
+        blends = self.size is not None and self.interpolation != "nearest"
+        if integer and (blends or extra.keys() & {"mean", "std"} or _scales(self)):
             raise TypeError(
-                f"dtype is {self.dtype}; scale, mean, std and size need a floating dtype"
+                f"dtype is {self.dtype}; scale, mean, std and size need a floating dtype, but for "
+                'a size with interpolation="nearest"'
             )
         named = {"dtype": str(self.dtype), "memory_format": str(self.memory_format)}
         object.__setattr__(self, "_text", repr(plain | named | extra | hint))
 
     def _image_options(self) -> dict[str, Any]:
-        """Those of `size`, `fit` and `channel_dim` that are set, checked."""
+        """Those from `size` on that are set, checked."""
         options: dict[str, Any] = {}
-        if self.fit not in ("stretch", "letterbox", "crop"):
-            raise ValueError(f"fit is {self.fit!r}; choose 'stretch', 'letterbox' or 'crop'")
+        for name, (default, *others) in _CHOICES.items():
+            if (value := getattr(self, name)) not in (default, *others):
+                listed = ", ".join(map(repr, [default, *others[:-1]]))
+                raise ValueError(f"{name} is {value!r}; choose {listed} or {others[-1]!r}")
+            options |= {} if value == default else {name: value}
+        if self.pixel_format and (self.layout != "CHW" or self.channel_dim is not None):
+            raise ValueError(
+                "pixel_format says where the channels are; give no layout or channel_dim"
+            )
+        if "color" in options and not self.pixel_format:
+            raise ValueError(f"color is {self.color!r}, but there is no pixel_format; give one")
+        if len(fill := _floats("fill", self.fill)) != 1:
+            raise ValueError(f"fill has {len(fill)} values; give one")
+        options |= {"fill": fill[0]} if fill[0] else {}
         if self.size is not None:
-            options = {"size": height_and_width("size", self.size), "fit": self.fit}
+            options |= {"size": height_and_width("size", self.size), "fit": self.fit}
         elif self.fit != "stretch":
             raise ValueError(f"fit is {self.fit!r}, but there is no size to fit; give one")
         if self.channel_dim is not None:
             options["channel_dim"] = whole_number("channel_dim", self.channel_dim, -64, 63)
         return options
+
+    def placement(self, height: int, width: int) -> tuple[int, int, int, int]:
+        """Where an image lands in the result, so that boxes can be mapped back.
+
+        Args:
+            height, width: Of the image, in pixels.
+
+        Returns:
+            Its `(top, left, height, width)` there. With `fit="crop"` it reaches past the result.
+
+        Example:
+            >>> tritonops.Convert(size=(640, 640), fit="letterbox").placement(1080, 1920)
+            (140, 0, 360, 640)
+        """
+        height, width = height_and_width("the image's size", (height, width))
+        fits = fitted(self, height, width) if self.size else [(height, 0), (width, 0)]
+        return fits[0][1], fits[1][1], fits[0][0], fits[1][0]
 
     def __eq__(self, other: object) -> bool:
         """A tensor counts by its present values."""
@@ -188,7 +231,8 @@ class Convert:
     def _fixed(self) -> tuple[Any, ...]:
         """The options that cannot change."""
         order = self.layout, self.channels, self.flip_rows, self.memory_format, self.channel_dim
-        return self.dtype, self.scale, self.size, self.fit, *order
+        choices = (getattr(self, name) for name in _CHOICES)
+        return self.dtype, self.scale, self.size, self.fill, *order, *choices
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle's older protocols, which `torch.save` uses, cannot hold a memory format."""
@@ -281,92 +325,20 @@ def axis_order(convert: Convert, rank: int) -> list[int]:
     return order
 
 
-def converted(
-    convert: Convert, batch: Layout, name: str, counts: Sequence[int] | None = None
-) -> Layout:
-    """The layout of `batch` after `convert`, or an error that blames `name`.
-
-    `counts` has the number of values in the mean and the std, where `convert` has stand-ins.
-    """
-    counts = counts or (value_count(convert.mean), value_count(convert.std))
-    per_channel = is_per_channel(convert, counts)
-    rank, sample = len(batch.shape), tuple(batch.shape[1:])
-
-    def misfit(need: str) -> ValueError:
-        hint = f"; {_HWC_HINT}" if _looks_interleaved(convert, sample) else ""
-        return ValueError(f"{name} has samples of shape {sample}, but its Convert {need}{hint}")
-
-    if batch.dtype.is_complex:
-        raise TypeError(f"{name} is {batch.dtype}; Convert needs real input")
-    if convert.layout == "HWC" and rank < 4:
-        raise misfit("has layout='HWC', which needs at least 3 dims")
-    if convert.flip_rows and rank < 3:
-        raise misfit("has flip_rows=True, which needs at least 2 dims")
-    needed = {torch.channels_last: 4, torch.channels_last_3d: 5}.get(convert.memory_format, rank)
-    if rank != needed:
-        raise misfit(f"has memory_format={convert.memory_format}, which needs {needed - 1} dims")
-    shape = [batch.shape[dim] for dim in axis_order(convert, rank)]
-    if convert.channel_dim is not None and not 1 - rank <= convert.channel_dim < rank - 1:
-        raise misfit(f"has channel_dim={convert.channel_dim}, which counts without the batch's dim")
-    if convert.size is not None:
-        if rank < 3 or 0 in shape[-2:]:
-            raise misfit("has a size, which needs two image axes that are not empty")
-        if per_channel and channel_axis(convert, rank) >= rank - 2:
-            raise misfit("has a size, and per-channel values along an axis that it resizes")
-        shape[-2:] = convert.size
-    if per_channel:
-        if rank < 2:
-            raise misfit("has per-channel values, which need a channel dim")
-        dim = channel_axis(convert, rank)
-        if convert.channels is not None:
-            if max(convert.channels) >= shape[dim]:
-                raise misfit(f"reads channel {max(convert.channels)} of {shape[dim]}")
-            shape[dim] = len(convert.channels)
-        for option, count in zip(("mean", "std"), counts):
-            if count != 1 and count != shape[dim]:
-                last = count == sample[-1] and not _looks_interleaved(convert, sample)
-                hint = "; for the last axis, give channel_dim=-1" if last else ""
-                raise misfit(f"has {count} values of {option} for {shape[dim]} channels{hint}")
-    if convert._text not in _warned and (doubt := _doubt(convert, sample, max(counts))):
-        warnings.warn(f"{name} has samples of shape {sample}, {doubt}", stacklevel=2)
-        _warned.add(convert._text)
-    return dense(shape, convert.dtype, batch.device, convert.memory_format)
-
-
-def _doubt(convert: Convert, sample: tuple[Any, ...], count: int) -> str | None:
-    """Why `convert`, with `count` values in its mean or std, may not do what was meant."""
-    if _looks_interleaved(convert, sample):
-        return f"which Convert reads as (C, H, W); {_HWC_HINT}"
-    if convert.channel_dim is not None or any(isinstance(n, torch.SymInt) for n in sample):
-        return None
-    sizes, axis = list(map(value_of, sample)), convert._axis
-    used = {default_channel_axis(len(sizes) + 1) - len(sizes) - 1}
-    used |= {-1} if convert.layout == "HWC" else set()
-    if axis is not None and axis not in used and -axis <= len(sizes) and sizes[axis] == count:
-        return (
-            f"whose axis {min(used)} gets the mean and std, though their shape names axis {axis}; "
-            "give channel_dim"
-        )
-    picks = convert.channels or ()
-    if len(sizes) == 2 and min(sizes) > 4 and len(picks) > len(set(picks)) == 1:
-        return "whose rows Convert takes for channels; for a grey image add an axis, as x[:, None]"
-    return None
-
-
-def _looks_interleaved(convert: Convert, sample: tuple[Any, ...]) -> bool:
-    """Whether `convert` takes for the width what seems to be the channels, and that matters."""
-    matters = is_per_channel(convert) or convert.flip_rows
-    if convert.layout == "HWC" or convert.channel_dim is not None or not (matters or convert.size):
-        return False
-    if len(sample) < 3 or any(isinstance(size, torch.SymInt) for size in sample):
-        return False  # a compiled call is looked at when it runs
-    first, second, last = map(value_of, sample[-3:])
-    if convert.channels is not None:
-        fits = max(convert.channels) < last
-    else:
-        fits = all(value_count(x) in (1, last) for x in (convert.mean, convert.std))
-    return fits and last in (1, 3, 4) and min(first, second) > 4
-
-
 def working_dtype(convert: Convert, source: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in (source, convert.dtype) else torch.float32
+
+
+def fitted(convert: Convert, height: int, width: int) -> list[tuple[int, int]]:
+    """For each axis: the size that an image is scaled to, and where that starts in the result."""
+    assert convert.size
+    rows, columns = scaled = convert.size
+    if convert.fit != "stretch":
+        excess = height * columns - width * rows  # positive for an image that is taller
+        if excess >= 0 if convert.fit == "letterbox" else excess < 0:
+            scaled = rows, max((2 * width * rows + height) // (2 * height), 1)
+        else:
+            scaled = max((2 * height * columns + width) // (2 * width), 1), columns
+    if convert.fit == "crop":
+        return [(n, -((n - size) // 2)) for n, size in zip(scaled, convert.size)]
+    return [(n, (size - n) // 2) for n, size in zip(scaled, convert.size)]

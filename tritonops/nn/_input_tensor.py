@@ -6,13 +6,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from tritonops._core.augment import Augment
 from tritonops._core.checks import whole_number
 from tritonops._core.convert import Convert, encode, statistics_of
-from tritonops._ops.images.recipe import statistics_on
+from tritonops._core.pixels import Planes
+from tritonops._ops.images.recipe import encode_recipes, statistics_on
 from tritonops._ops.read.join import join
+from tritonops._ops.sampling.random import TICK, resolve_seed
 from tritonops._runtime.prepared import MISS
 from tritonops._runtime.upload import upload_all
 from tritonops._tensors.foreign import readable, reading
+from tritonops._tensors.lasting import lasting_copy
 
 
 class InputTensor(torch.nn.Module):
@@ -24,6 +28,9 @@ class InputTensor(torch.nn.Module):
         sample_dims: The dims of one sample. An item with one more holds several samples.
         convert: What happens to each sample on the way, or None for a plain copy. With a `size`,
             the items may differ in theirs.
+        augment: Random changes to each sample in training mode. In `eval()` nothing is drawn, and
+            the middle `crop` is taken, or with `scale` the largest middle window of its shape.
+        seed: Of those draws. None takes one from torch's default generator.
 
     Example:
         >>> layer = tritonops.nn.InputTensor(3, tritonops.Convert(scale=1 / 255, layout="HWC"))
@@ -32,21 +39,37 @@ class InputTensor(torch.nn.Module):
     """
 
     _place: Tensor
+    generator: Tensor  # a seed and a clock; only with an Augment
+    augment: Augment | None = None
 
-    def __init__(self, sample_dims: int = 3, convert: Convert | None = None) -> None:
+    def __init__(
+        self,
+        sample_dims: int = 3,
+        convert: Convert | None = None,
+        *,
+        augment: Augment | None = None,
+        seed: int | None = None,
+    ) -> None:
         super().__init__()
         self.sample_dims = whole_number("sample_dims", sample_dims, 0)
         encode(convert)
         self.convert = convert
         self.register_buffer("_place", torch.empty(0), persistent=False)  # follows `.to()`
         self._calls = join.prepared()
+        if augment is not None:
+            if not isinstance(augment, Augment):
+                raise TypeError(f"augment is a {type(augment).__name__}; give an Augment or None")
+            self.augment = augment
+            self.register_buffer("generator", torch.tensor([resolve_seed(seed), 0]))
+        elif seed is not None:
+            raise ValueError("seed is given, but there is no augment to draw for")
 
     def forward(self, items: Any) -> Tensor:
         """Join the items.
 
         Args:
-            items: One item, or a list or tuple of them. An item is a tensor, a NumPy array or
-                anything that `map_buffer` accepts.
+            items: One item, or a list or tuple of them. An item is a tensor, a NumPy array,
+                anything that `map_buffer` accepts, or `Planes` of those.
 
         Returns:
             A new tensor with all their samples along dim 0.
@@ -55,28 +78,50 @@ class InputTensor(torch.nn.Module):
             >>> tritonops.nn.InputTensor(1)([torch.ones(2), np.ones((2, 2))]).shape
             torch.Size([3, 2])
         """
-        items = list(items) if isinstance(items, (list, tuple)) else [items]
-        batch = self._calls.attempt(items, self.sample_dims, encode(self.convert))
-        if batch is not MISS:
-            return batch
+        lone = isinstance(items, Planes) or not isinstance(items, (list, tuple))
+        items = [items] if lone else list(items)
+        if self.augment is None:
+            batch = self._calls.attempt(items, self.sample_dims, encode(self.convert))
+            if batch is not MISS:
+                return batch
         if not items:
             raise ValueError("items is empty; InputTensor needs at least one sample")
         if all(isinstance(item, Tensor) for item in items):
-            return self._join(items)
-        tensors = [readable(item, f"items[{i}]") for i, item in enumerate(items)]
-        with reading(items, tensors):
-            return self._join(tensors)
+            return self._join(items, None)
+        parts = [
+            [x for x in item if x is not None] if isinstance(item, Planes) else [item]
+            for item in items
+        ]
+        tensors = [readable(x, f"items[{i}]") for i, planes in enumerate(parts) for x in planes]
+        with reading([x for planes in parts for x in planes], tensors):
+            return self._join(
+                tensors, [len(x) for x in parts] if len(tensors) > len(items) else None
+            )
 
-    def _join(self, tensors: list[Tensor]) -> Tensor:
+    def _join(self, tensors: list[Tensor], planes: list[int] | None) -> Tensor:
         for tensor in (self._place, *tensors):
             if not tensor.is_cpu:
                 tensors = upload_all(tensors, tensor.device, "an item")
                 break
-        statistics = statistics_on(tensors[0].device, statistics_of([self.convert]), tensors)
-        return self._calls.call(tensors, self.sample_dims, encode(self.convert), statistics)
+        convert, dims, device = self.convert, self.sample_dims, tensors[0].device
+        if convert and convert.pixel_format in ("nv12", "i420") and dims == 3:
+            dims = 2  # such a frame is stored in two, though it has three as RGB
+        statistics, generator = statistics_on(device, statistics_of([convert]), tensors), None
+        if self.augment and self.training:
+            if not hasattr(self, "generator"):
+                raise ValueError("augment was set after the layer was made; give it to InputTensor")
+            if self.generator.device != device:
+                self.generator = lasting_copy(device, self.generator)
+            generator = self.generator
+        text = encode_recipes([convert], [self.augment])
+        batch = self._calls.call(tensors, dims, text, statistics, generator, planes)
+        if generator is not None:
+            generator[1:].add_(TICK)
+        return batch
 
     def extra_repr(self) -> str:
-        return f"sample_dims={self.sample_dims}, convert={self.convert}"
+        augment = f", augment={self.augment}" if self.augment else ""
+        return f"sample_dims={self.sample_dims}, convert={self.convert}{augment}"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_calls"}

@@ -27,7 +27,7 @@ def recipe_gradient(grad: Tensor, source: Layout, recipe: Recipe) -> Tensor:
 def for_tangents(recipes: Sequence[Recipe]) -> tuple[str, list[Tensor] | None]:
     """The text and the statistics that map tangents as `recipes` map values."""
     _refuse_augments(recipes)
-    converts = [recipe.convert and replace(recipe.convert, mean=0.0) for recipe in recipes]
+    converts = [recipe.convert and replace(recipe.convert, mean=0.0, fill=0) for recipe in recipes]
     stds = [recipe.std for recipe in recipes if isinstance(recipe.std, Tensor)]
     return encode_recipes(converts, [None] * len(recipes)), stds or None
 

@@ -1,5 +1,6 @@
 """The unit of all reading: some rows of one tensor, through a recipe."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,12 +12,12 @@ from tritonops._core.arrays import numpy_view
 from tritonops._core.dtypes import indexable
 from tritonops._core.layout import Layout, allocate, dense
 from tritonops._ops.copy.row_index import check_below, check_index, select_rows, torch_index
-from tritonops._ops.images.on_cpu import augment_on_cpu
+from tritonops._ops.images.on_cpu import augment_on_cpu, only_moves_pixels
 from tritonops._ops.images.recipe import Recipe
 from tritonops._ops.images.reference import apply_recipe
 
 # Where a recipe makes samples smaller, torch takes only about this much of the source at once.
-_PART_ELEMENTS = 2**22
+_PART_ELEMENTS = 2**20
 
 
 class Selection(NamedTuple):
@@ -24,7 +25,7 @@ class Selection(NamedTuple):
 
     indices: Any = None  # a vector of row numbers, or None for all rows in order
     generator: Any = None  # a seed and a clock, the same for all selections of a call
-    first: int = 0  # the position of the first sample's draw, also the same for all
+    first: int = 0  # the position of the first sample's draw
     stream: int = 0  # selections of one stream get the same random bits
     sharing: int = 1  # neighbouring samples that have one draw
     lenient: bool = False  # the row -1 gives zeros
@@ -34,7 +35,9 @@ class Selection(NamedTuple):
         """`recipe(source[indices])` in plain torch."""
         count = (source if self.indices is None else self.indices).shape[0]
         convert, augment = recipe.convert, recipe.augment
-        shrinks = (convert and (convert.size or convert.channels)) or (augment and augment.crop)
+        shrinks = (convert and (convert.size or convert.channels or convert.pixel_format)) or (
+            augment and augment.crop
+        )
         if not shrinks or isinstance(count, torch.SymInt):
             return self._part(source, recipe, 0)
         step = max(_PART_ELEMENTS // max(prod(source.shape[1:]), 1), 1)
@@ -55,7 +58,7 @@ class Selection(NamedTuple):
         check_index([], self.indices)
         part = self if stop is None else self._replace(indices=self.indices[start:stop])
         index = torch_index(part.indices.clamp(min=0) if self.lenient else part.indices)
-        if not (self.on_host and recipe.augment):
+        if not (self.on_host and only_moves_pixels(recipe)):
             return part.finish(select_rows(source, index), recipe, start)
         check_below(index, len(source))  # NumPy would count a negative row from the end
         positions = np.arange(start, start + len(index)) // self.sharing + self.first
@@ -70,7 +73,9 @@ class Selection(NamedTuple):
         if recipe.augment:
             samples = torch.arange(start, start + len(rows), device=rows.device)
             positions = samples // self.sharing + self.first
-        return self._cleared(apply_recipe(rows, recipe, self.generator, positions, self.stream))
+        return self._cleared(
+            apply_recipe(rows, recipe, self.generator, positions, self.stream, self.on_host)
+        )
 
     def _cleared(self, batch: Tensor) -> Tensor:
         if self.lenient and self.on_host:
@@ -87,6 +92,7 @@ class Job(NamedTuple):
     src: Layout
     rows: Selection = Selection()
     recipe: Recipe = Recipe()
+    chromas: Sequence[Layout] = ()  # U and V, if they lie apart from `src`, which is then Y
 
 
 class RaggedJob(NamedTuple):

@@ -9,13 +9,21 @@ from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from tritonops._core.arrays import numpy_view
-from tritonops._core.augment import Augment
+from tritonops._core.augment import Augment, changes_colour
 from tritonops._ops.copy.converting import normalised
+from tritonops._ops.images.draws import Draw, draw
 from tritonops._ops.images.recipe import Recipe
-from tritonops._ops.images.reference import Draw, arranged, draw
+from tritonops._ops.images.reference import arranged
 from tritonops._ops.sampling.random import stream_key
 
 _BLOCK_BYTES = 2**19  # of samples that are padded together, and so stay in the cache
+
+
+def only_moves_pixels(recipe: Recipe) -> bool:
+    """Whether its Augment suits `augment_on_cpu`."""
+    convert, augment, *_ = recipe
+    computes = augment is None or augment.scale or changes_colour(augment)
+    return not (computes or (convert and (convert.fill or convert.pixel_format)))
 
 
 def augment_on_cpu(

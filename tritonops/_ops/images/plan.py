@@ -6,18 +6,20 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tritonops._core import convert as _convert
-from tritonops._core.augment import Augment
+from tritonops._core.augment import Augment, changes_colour
 from tritonops._core.convert import Convert
 from tritonops._core.dtypes import ELEMENTS
 from tritonops._core.layout import VECTOR_BYTES, Dim, Layout, dense, dims_of, is_contiguous, merged
+from tritonops._core.pixels import planes_of, rgb_weights
 from tritonops._core.symbols import gcd
 from tritonops._ops.copy.kernel import copy_kernel
 from tritonops._ops.copy.plan import LENGTHS, MIXED_GROUP, plan_moves
 from tritonops._ops.copy.spec import DST, SRC, Constants
 from tritonops._ops.copy.tiles import WARPS, Move, Rows
+from tritonops._ops.images import draws
 from tritonops._ops.images.job import Job, Selection
-from tritonops._ops.images.kernel import LONGEST_BAND, THREADS, ImageSpec, Statistic, image_kernel
-from tritonops._ops.images.recipe import fitted
+from tritonops._ops.images.kernel import LONGEST_BAND, THREADS, image_kernel
+from tritonops._ops.images.spec import ImageSpec, Statistic
 from tritonops._ops.indexing import NARROW_LIMIT, Divisor, ceil_div, divisors
 from tritonops._runtime.call import Call, Launch, Pointer, address
 from tritonops._runtime.launch import leaves
@@ -38,6 +40,17 @@ class Axis(NamedTuple):
     window: int
     dst_stride: int
     src_stride: int
+
+
+class Chroma(NamedTuple):
+    """The plane of U or of V."""
+
+    address: Pointer
+    row_stride: int
+    strides: tuple[int, ...]  # down and across
+
+
+_NO_CHROMAS = (Chroma(address(None), 0, (0, 0)),) * 2
 
 
 class ImageArgs(NamedTuple):
@@ -67,6 +80,9 @@ class ImageArgs(NamedTuple):
     cutout: int
     stream: int
     sharing: tuple[Divisor, ...]
+    lead: int  # positions between the launch's first draw and this job's
+    middle: tuple[int, int]  # the window if no drawn one fits
+    chromas: tuple[Any, ...]  # or a lone 0, if no job of the launch has any
 
 
 class _Tiled(NamedTuple):
@@ -79,11 +95,14 @@ class _Tiled(NamedTuple):
 def plan_jobs(call: Call, jobs: Sequence[Job]) -> None:
     """Add the launches that carry out `jobs`: of the copy kernel alone, if that can do them all."""
     moves = [_as_move(job) for job in jobs]
-    tiled = [_tile(call, job) for job, move in zip(jobs, moves) if not move and job.dst.numel]
-    before = len(call.steps)
+    images = (job for job, move in zip(jobs, moves) if not move and job.dst.numel)
+    tiled = [_tile(call, job, jobs[0].rows.first) for job in images]
+    before = len(call.steps)  # after any copies that the jobs need first
     plan_moves(call, [move for move in moves if move])
     if not tiled:
         return
+    if not any(each.spec.weights for each in tiled):
+        tiled = [each._replace(args=each.args._replace(chromas=(0,))) for each in tiled]
     rank = max(each.spec.rank for each in tiled)
     size = 8 * (len(list(leaves(_padded(tiled[0].args, 0, rank)))) + 1)  # at most
     room = call.hardware.parameter_bytes - 64
@@ -144,7 +163,7 @@ def _launch(
         wide=is_wide(copies) or any(each.wide for each in tiled) or rows.first >= NARROW_LIMIT,
         asserts=any(spec.strict and spec.index for spec in specs)
         or (copies is not None and copies.variant.asserts),
-        loads_first=not any(spec.resizes for spec in specs),  # resizing needs the registers
+        loads_first=not any(x.interpolation or x.weights for x in specs),  # they need the registers
         images=(*images, *images[-1:] * spare),
         starts=(*starts[:-1], *starts[-1:] * spare),
         generator=address(rows.generator),
@@ -171,6 +190,8 @@ def _roles(job: Job, src: Layout) -> tuple[list[Dim], Dim, Dim, Dim, bool]:
     convert, rank = job.recipe.convert, len(src.shape)
     dims = dims_of(job.dst, src)
     channel = _convert.channel_axis(convert, rank) if convert and job.recipe.per_channel else None
+    if changes_colour(job.recipe.augment) or (convert and convert.pixel_format):
+        channel = rank - 3
     in_columns = channel == rank - 1
     plane = None if channel is None or in_columns else dims.pop(channel)
     sample, *rest = dims
@@ -196,15 +217,35 @@ def plan_statistic(call: Call, value: Any, inverted: bool) -> tuple[Statistic, P
     return Statistic(None, ELEMENTS[value.dtype]), address(value), stride
 
 
-def _tile(call: Call, job: Job) -> _Tiled:
-    (convert, augment, mean, std), dst, src = job.recipe, job.dst, job.src
-    if convert:
-        src = src.permute(_convert.axis_order(convert, len(src.shape)))
-        src = src.flip(len(src.shape) - 2) if convert.flip_rows else src
+def _sources(call: Call, job: Job) -> list[Layout]:
+    """The source with its axes as in the result, or the planes of Y, U and V."""
+    convert, sources = job.recipe.convert, [job.src, *job.chromas]
+    if convert is None:
+        return sources
+    if convert.pixel_format and not job.chromas:
+        src = job.src
+        if convert.pixel_format == "i420" and src.strides[-2] != src.shape[-1] * src.strides[-1]:
+            src = call.allocate(
+                dense(src.shape, src.dtype, src.device)
+            )  # U's rows are halves of these
+            plan_moves(call, [Move(src, job.src)])
+        sources = planes_of(src, convert.pixel_format)
+    if convert.pixel_format:
+        *lead, height, width = sources[0].shape
+        sources[0] = sources[0].unsqueeze(len(lead)).expand((*lead, 3, height, width))
+    sources[0] = sources[0].permute(_convert.axis_order(convert, len(sources[0].shape)))
+    return [x.flip(len(x.shape) - 2) for x in sources] if convert.flip_rows else sources
+
+
+def _tile(call: Call, job: Job, first: int) -> _Tiled:
+    (convert, augment, mean, std), dst, (src, *chromas) = job.recipe, job.dst, _sources(call, job)
     outer, plane, y, x, in_columns = _roles(job, src)
-    size = convert.size if convert else None
-    image = src.shape[-2:] if size or augment else (y.size, x.size)
-    fits = fitted(convert, *image) if convert and size else [(n, 0) for n in image]
+    chosen, recolours = augment or Augment(), changes_colour(augment)
+    size = chosen.crop if chosen.scale else convert.size if convert else None
+    image = src.shape[-2:] if size or augment or chromas else (y.size, x.size)
+    fits = [(n, 0) for n in size or image]
+    if convert and convert.size:
+        fits = _convert.fitted(convert, *image)
     axes = [
         Axis(source, *fit, whole, dim.size, *dim.strides)
         for source, fit, whole, dim in zip(image, fits, size or image, (y, x))
@@ -216,7 +257,7 @@ def _tile(call: Call, job: Job) -> _Tiled:
     interleaved = (plane.size, plane.strides[DST], x.strides[DST]) == (planes, 1, planes)
     if interleaved or x.strides[DST] == 1:
         strides = [dim.strides[DST] for dim in (*outer, y, *[plane] * (not interleaved))]
-        most = min(VECTOR_BYTES // itemsize, MOST_COLUMNS // 2 if size else MOST_COLUMNS)
+        most = min(VECTOR_BYTES // itemsize, MOST_COLUMNS // 2 if size or chromas else MOST_COLUMNS)
         columns = gcd(most, max(dst.alignment // itemsize, 1), x.size, *strides)
     walk, line = [*(dim.size for dim in outer), plane.size // planes], x.size // columns
     # Tiles of whole lines share no sectors, which is worth leaving a few threads idle.
@@ -227,11 +268,15 @@ def _tile(call: Call, job: Job) -> _Tiled:
     bands = ceil_div(y.size, band)
     threads = prod(walk) * bands * line
 
-    computes = convert is not None and convert.dtype.is_floating_point
+    computes = convert is not None and (convert.dtype.is_floating_point or recolours or chromas)
     working = _convert.working_dtype(convert, src.dtype) if convert and computes else None
     mean_spec, mean_address, mean_stride = plan_statistic(call, mean, False)
     std_spec, std_address, std_stride = plan_statistic(call, std, True)
-    index, chosen = job.rows.indices, augment or Augment()
+    index, fill, weights = job.rows.indices, convert.fill if convert else 0, None
+    if convert and chromas:
+        weights = Constants(tuple(map(Constants, zip(*rgb_weights(convert.color)))))
+    boxed = convert is not None and convert.fit == "letterbox"
+    fills = (boxed or chosen.shift) and (fill or recolours or weights)
     spec = ImageSpec(
         dst=ELEMENTS[dst.dtype],
         src=ELEMENTS[src.dtype],
@@ -241,9 +286,18 @@ def _tile(call: Call, job: Job) -> _Tiled:
         interleaved=interleaved,
         index=ELEMENTS[index.dtype].stored if index else "",
         strict=not job.rows.lenient,
-        resizes=size is not None,
-        augments=augment is not None,
-        crops=chosen.crop is not None,
+        interpolation=convert.interpolation if convert and size else "",
+        boxed=boxed and working is not None and not chosen.shift,
+        whole=bool((size or chromas) and plane.size == planes),
+        adjacent=bool(size and not chromas and (plane.size, plane.strides[SRC]) == (planes, 1)),
+        weights=weights,
+        chroma_shift=int(convert is not None and convert.pixel_format in ("nv12", "i420")),
+        window=Constants(draws.window_numbers(chosen)) if chosen.scale else None,
+        colours=Constants(draws.colour_numbers(chosen)) if recolours else None,
+        full=1.0 if src.dtype.is_floating_point else 255.0,
+        fill=(fill if working else int(fill)) if fills else None,
+        augments=augment is not None and job.rows.generator is not None,
+        crops=chosen.crop is not None and not chosen.scale,
         padding=chosen.padding if chosen.shift else "",
         flips=chosen.flip,
         cuts=chosen.cutout > 0,
@@ -277,12 +331,17 @@ def _tile(call: Call, job: Job) -> _Tiled:
         x=axes[1],
         shift=chosen.shift,
         cutout=chosen.cutout,
-        stream=job.rows.stream,
+        stream=draws.stream_of(chosen, job.rows.stream),
         sharing=divisors([1, job.rows.sharing]),
+        lead=0 if job.rows.first is first else job.rows.first - first,
+        middle=draws.middle_window(chosen, *image) if chosen.scale else (0, 0),
+        chromas=tuple(Chroma(address(x), x.strides[0], x.strides[-2:]) for x in chromas)
+        or _NO_CHROMAS,
     )
     # A row's own offset always has 64 bits, so a huge field alone does not count.
     extents = [dst.span // itemsize, src.narrow(0, 0, 1).span, src.shape[0]]
     extents += [*map(abs, src.strides), args.index_stride]  # a span leaves out dims of one element
+    extents += [number for x in chromas for number in (x.narrow(0, 0, 1).span, x.strides[0])]
     extents += [each.span for each in (mean, std) if isinstance(each, Layout)]
     wide = any(extent >= NARROW_LIMIT for extent in (*extents, axes[0].scaled, axes[1].scaled))
     return _Tiled(spec, args, ceil_div(threads, tile_threads), wide)

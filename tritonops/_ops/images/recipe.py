@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,25 +11,23 @@ from torch import Tensor
 from tritonops._core.augment import (
     Augment,
     augmented,
+    changes_colour,
     decode_augment,
     encode_augment,
     warn_of_interleaved,
 )
 from tritonops._core.convert import (
     Convert,
-    converted,
     decode,
     encode,
     is_per_channel,
     statistics_of,
     value_count,
 )
+from tritonops._core.converted import converted
 from tritonops._core.layout import Layout
+from tritonops._core.pixels import as_rgb
 from tritonops._runtime.upload import upload
-
-# A sample has a word of random bits for each of these. The flip is the lowest bit of the shift's.
-CROP, SHIFT, CUTOUT, WORDS = 0, 1, 2, 4
-STREAM_BITS = 48  # stream s starts at counter (s + 1) << 48, clear of the counters that draw rows
 
 
 class Recipe(NamedTuple):
@@ -44,7 +43,8 @@ class Recipe(NamedTuple):
         """Whether the copy kernel can do it all."""
         if self.augment or (convert := self.convert) is None:
             return self.augment is None
-        beyond = convert.size or convert.channel_dim is not None or statistics_of([convert])
+        beyond = convert.size or convert.pixel_format or convert.channel_dim is not None
+        beyond = beyond or statistics_of([convert])
         return convert.dtype.is_floating_point and not beyond
 
     @property
@@ -55,8 +55,39 @@ class Recipe(NamedTuple):
     def per_channel(self) -> bool:
         return self.convert is not None and is_per_channel(self.convert, self.counts)
 
+    def on(self, dtype: torch.dtype) -> "Recipe":
+        """For samples of `dtype`. An Augment that computes needs a Convert, which then keeps it."""
+        computes = self.augment and (self.augment.scale or changes_colour(self.augment))
+        return self._replace(convert=Convert(dtype)) if computes and not self.convert else self
+
+    def centred(self, dtype: torch.dtype) -> "Recipe":
+        """The same size of result with nothing drawn, for evaluation."""
+        convert, augment, *_ = self.on(dtype)
+        if augment and augment.scale and convert and not convert.size:
+            return self._replace(
+                convert=replace(convert, size=augment.crop, fit="crop"), augment=None
+            )
+        return self._replace(
+            augment=Augment(crop=augment.crop) if augment and augment.crop else None
+        )
+
     def result(self, batch: Layout, name: str) -> Layout:
         """The layout of a dense `batch` afterwards, or an error that blames `name`."""
+        real = batch.dtype.is_floating_point
+        if changes_colour(self.augment) and not (real or batch.dtype == torch.uint8):
+            raise TypeError(f"{name} is {batch.dtype}; colour options need uint8 or floats")
+        if (
+            changes_colour(self.augment)
+            and real
+            and not (self.convert or batch).dtype.is_floating_point
+        ):
+            raise TypeError(f"{name} is {batch.dtype}; with colour options it must stay floating")
+        if self.augment and self.augment.scale and not (self.convert or real):
+            raise TypeError(
+                f"{name} is {batch.dtype}, and its Augment has a scale; give a Convert to a "
+                'floating dtype, or for a mask one with interpolation="nearest"'
+            )
+        self = self.on(batch.dtype)
         if self.convert:
             batch = converted(self.convert, batch, name, self.counts)
         if self.augment:
@@ -78,8 +109,10 @@ def check_augments(
             warn_of_interleaved(convert, batch.shape[1:], name)
         if augment and augment.crop:
             turned = convert is not None and convert.layout == "HWC"
+            if convert and convert.pixel_format:
+                batch = as_rgb(batch, convert.pixel_format, name)
             image = (convert and convert.size) or tuple(batch.shape[-2 - turned :][:2])
-            first, size = cropped.setdefault(augment.crop, (name, image))
+            first, size = cropped.setdefault((augment.crop, augment.view), (name, image))
             if size != image:
                 warnings.warn(
                     f"{first} and {name} have one crop, but images of {size} and {image}, so their "
@@ -126,18 +159,3 @@ def statistics_on(
     values = [each.detach() if each.requires_grad else each for each in statistics]
     values = [upload(each, device, "a Convert's mean or std") for each in values]
     return [each.clone() for each in values] if any(x.requires_grad for x in inputs) else values
-
-
-def fitted(convert: Convert, height: int, width: int) -> list[tuple[int, int]]:
-    """For each axis: the size that an image is scaled to, and where that starts in the result."""
-    assert convert.size
-    rows, columns = scaled = convert.size
-    if convert.fit != "stretch":
-        excess = height * columns - width * rows  # positive for an image that is taller
-        if excess >= 0 if convert.fit == "letterbox" else excess < 0:
-            scaled = rows, max((2 * width * rows + height) // (2 * height), 1)
-        else:
-            scaled = max((2 * height * columns + width) // (2 * width), 1), columns
-    if convert.fit == "crop":
-        return [(n, -((n - size) // 2)) for n, size in zip(scaled, convert.size)]
-    return [(n, (size - n) // 2) for n, size in zip(scaled, convert.size)]

@@ -1,20 +1,20 @@
 """The operator under `InputTensor`: samples and batches joined, and converted on the way."""
 
 from collections.abc import Sequence
-from functools import reduce
-from itertools import accumulate
-from typing import Any
+from functools import partial, reduce
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tritonops._core.checks import check_alike
 from tritonops._core.layout import Layout
+from tritonops._core.pixels import chromas_of
 from tritonops._ops.copy.strided import cast_gradient, castable
 from tritonops._ops.images.gradient import for_tangents, recipe_gradient
 from tritonops._ops.images.job import Job, Selection
 from tritonops._ops.images.recipe import Recipe, decode_recipes
-from tritonops._ops.images.reference import apply_recipe
 from tritonops._ops.read.field import Dense
 from tritonops._ops.read.plan import run_jobs
 from tritonops._runtime.autograd import Gradient, ListedInput
@@ -25,25 +25,88 @@ Layouts = Sequence[Layout]
 Tensors = list[Tensor]
 
 
-def _batches(items: Sequence[Any], sample_dims: int) -> list[Any]:
-    return [item.unsqueeze(0) if len(item.shape) == sample_dims else item for item in items]
+class _Item(NamedTuple):
+    """Samples along dim 0, as tensors or layouts."""
+
+    batch: Any  # or their plane of Y
+    chromas: Sequence[Any] = ()  # UV, or U and V
+
+    def whole(self) -> Any:
+        """In the shape of its pixel format."""
+        if not self.chromas:
+            return self.batch
+        count, height, width = self.batch.shape
+        if isinstance(self.batch, Layout):
+            return self.batch._replace(shape=(count, height // 2 * 3, width))
+        planes = [plane.flatten(1) for plane in (self.batch, *self.chromas)]
+        return torch.cat(planes, 1).view(count, height // 2 * 3, width)
+
+
+class _Join(NamedTuple):
+    """The operator's arguments."""
+
+    tensors: Sequence[Any]
+    sample_dims: int
+    text: str
+    statistics: Any
+    generator: Any  # without one, an Augment takes its middle crop
+    planes: Sequence[int] | None  # how many of the tensors each item has, if not 1
+
+    def items(self) -> list[_Item]:
+        left, items = iter(self.tensors), []
+        for count in self.planes or [1] * len(self.tensors):
+            parts = list(islice(left, count))
+            if len(parts[0].shape) == self.sample_dims:
+                parts = [part.unsqueeze(0) for part in parts]
+            items.append(_Item(parts[0], parts[1:]))
+        return items
+
+    def recipe(self) -> Recipe:
+        (recipe,), dtype = decode_recipes(self.text, self.statistics, 1), self.tensors[0].dtype
+        return recipe.centred(dtype) if recipe.augment and self.generator is None else recipe
+
+    def rows(self, first: int) -> Selection:
+        return Selection(generator=self.generator, first=first)
 
 
 def _resizes(recipe: Recipe) -> bool:
     """Then the items may differ in size, and each takes its own way."""
-    return recipe.convert is not None and recipe.convert.size is not None
+    return bool(
+        (recipe.convert and recipe.convert.size) or (recipe.augment and recipe.augment.crop)
+    )
 
 
-def _result(items: Layouts, sample_dims: int, text: str, statistics: Any) -> Layout:
-    check_alike("items", items, items[0].device, "items[0]")
-    check_alike("statistics", statistics or (), items[0].device, "items[0]")
+def _check_planes(item: _Item, recipe: Recipe, name: str) -> None:
+    y, wanted = item.batch, "nv12" if len(item.chromas) == 1 else "i420"
+    if recipe.convert is None or recipe.convert.pixel_format != wanted:
+        raise ValueError(f"{name} has {len(item.chromas) + 1} planes; give pixel_format={wanted!r}")
+    shapes = [tuple(plane.shape) for plane in (y, *item.chromas)]
+    count, height, width = y.shape if len(y.shape) == 3 else (0, 1, 1)
+    half = count, height // 2, width // 2
+    fitting = [half] if wanted == "i420" else [(*half, 2), (*half[:2], width)]
+    bytes_only = all(plane.dtype == torch.uint8 for plane in item.chromas)
+    if height % 2 or width % 2 or not bytes_only or any(x not in fitting for x in shapes[1:]):
+        raise ValueError(
+            f"{name} has planes of shapes {[shape[1:] for shape in shapes]}, which do not fit "
+            f"{wanted}: Y has even sides, the chromas have half of them, and all are uint8"
+        )
+
+
+def _result(*args: Any) -> Layout:
+    given = _Join(*args)
+    device, items, recipe = given.tensors[0].device, given.items(), given.recipe()
+    check_alike("items", given.tensors, device, "items[0]")
+    check_alike("statistics", given.statistics or (), device, "items[0]")
     for i, item in enumerate(items):
-        if len(item.shape) not in (sample_dims, sample_dims + 1):
+        if len(item.batch.shape) != given.sample_dims + 1:
             raise ValueError(
-                f"items[{i}] has shape {tuple(item.shape)}; with sample_dims={sample_dims} an item "
-                f"has {sample_dims} dims, or {sample_dims + 1} for several samples"
+                f"items[{i}] has shape {tuple(item.batch.shape)}; with sample_dims="
+                f"{given.sample_dims} an item has {given.sample_dims} dims, or "
+                f"{given.sample_dims + 1} for several samples"
             )
-    batches, (recipe,) = _batches(items, sample_dims), decode_recipes(text, statistics, 1)
+        if item.chromas:
+            _check_planes(item, recipe, f"items[{i}]")
+    batches = [item.whole() for item in items]
     count, samples = sum(x.shape[0] for x in batches), [tuple(x.shape[1:]) for x in batches]
     results: list[Layout] = []
     for i, (batch, sample) in enumerate(zip(batches, samples)):
@@ -51,36 +114,56 @@ def _result(items: Layouts, sample_dims: int, text: str, statistics: Any) -> Lay
             results += Dense([batch]).results(count, recipe, f"items[{i}]")
         if not fits or results[i].shape != results[0].shape:
             raise ValueError(f"items[{i}] has samples of shape {sample}, but items[0] {samples[0]}")
+        if recipe.augment and results[i].dtype != results[0].dtype:
+            raise TypeError(
+                f"items[{i}] is {batch.dtype}, unlike items[0]; give one dtype, or a Convert"
+            )
     dtypes = dict.fromkeys(result.dtype for result in results)
     return results[0]._replace(dtype=reduce(torch.promote_types, dtypes))
 
 
-def _reference(items: Tensors, sample_dims: int, text: str, statistics: Any) -> Tensor:
-    batches, (recipe,) = _batches(items, sample_dims), decode_recipes(text, statistics, 1)
-    if recipe.convert and len(batches) == 1:
-        return Selection().read(batches[0], recipe)
-    if _resizes(recipe) or any(batch.dtype != batches[0].dtype for batch in batches):
-        batches, recipe = [Selection().read(batch, recipe) for batch in batches], Recipe()
-    with torch.autocast(items[0].device.type, enabled=False):
-        return apply_recipe(torch.cat(batches), recipe)
+def _reference(*args: Any, on_host: bool = False) -> Tensor:
+    given = _Join(*args)
+    batches, recipe = [item.whole() for item in given.items()], given.recipe()
+    alike = not _resizes(recipe) and all(batch.dtype == batches[0].dtype for batch in batches)
+    changes = recipe.convert or recipe.augment
+    with torch.autocast(batches[0].device.type, enabled=False):
+        if alike and not (len(batches) == 1 and recipe.convert):
+            batches = [torch.cat(batches)]
+        starts = accumulate((batch.shape[0] for batch in batches), initial=0)
+        rows = (given.rows(start)._replace(on_host=on_host) for start in starts)
+        batches = [each.read(batch, recipe) for batch, each in zip(batches, rows)]
+        return batches[0] if len(batches) == 1 and (changes or alike) else torch.cat(batches)
 
 
-def _plan(
-    call: Call, out: Layout, items: Layouts, sample_dims: int, text: str, statistics: Any
-) -> None:
-    (recipe,) = decode_recipes(text, statistics, 1)
-    items = items if recipe.convert else [castable(call, item, out.dtype) for item in items]
-    batches = _batches(items, sample_dims)
-    starts = accumulate((batch.shape[0] for batch in batches), initial=0)
-    parts = [out.narrow(0, start, batch.shape[0]) for start, batch in zip(starts, batches)]
-    run_jobs(call, [Job(part, batch, recipe=recipe) for part, batch in zip(parts, batches)])
+def _on_cpu(call: Call, out: Layout, *args: Any) -> Layout | None:
+    """Only a drawn window gains from being read on the host."""
+    augment = _Join(*args).recipe().augment
+    if not (augment and augment.scale):
+        return None
+    call.torch(Tensor.copy_, out, call.torch(partial(_reference, on_host=True), *args))
+    return out
 
 
-def _backward(
-    grad: Tensor, items: list[ListedInput], sample_dims: int, text: str, statistics: Any
-) -> list[Tensor | None]:
-    batches = _batches([item.layout for item in items], sample_dims)
-    (recipe,) = decode_recipes(text, statistics, 1)
+def _plan(call: Call, out: Layout, tensors: Layouts, *args: Any) -> None:
+    recipe = _Join(tensors, *args).recipe()
+    tensors = tensors if recipe.convert else [castable(call, x, out.dtype) for x in tensors]
+    given, jobs, start = _Join(tensors, *args), [], 0
+    for batch, chromas in given.items():
+        if len(chromas) == 1:
+            (both,) = chromas
+            chromas = (
+                chromas_of(both) if len(both.shape) == 3 else [both.select(3, i) for i in (0, 1)]
+            )
+        part = out.narrow(0, start, batch.shape[0])
+        jobs.append(Job(part, batch, given.rows(start), recipe, chromas))
+        start += batch.shape[0]
+    run_jobs(call, jobs)
+
+
+def _backward(grad: Tensor, items: list[ListedInput], *args: Any) -> list[Tensor | None]:
+    given = _Join([item.layout for item in items], *args)
+    batches, recipe = [item.batch for item in given.items()], given.recipe()
     if not _resizes(recipe):
         widest = max(batches, key=lambda batch: batch.dtype.itemsize)
         grad, recipe = recipe_gradient(grad, widest, recipe), Recipe()
@@ -93,24 +176,28 @@ def _backward(
     ]
 
 
-def _forward(tangents: Tensors, _: Any, sample_dims: int, text: str, statistics: Any) -> Tensor:
-    return join.call(tangents, sample_dims, *for_tangents(decode_recipes(text, statistics, 1)))
+def _forward(tangents: Tensors, _: Any, sample_dims: int, *args: Any) -> Tensor:
+    recipe = _Join(tangents, sample_dims, *args).recipe()
+    return join.call(tangents, sample_dims, *for_tangents([recipe]))
 
 
-def _vmap(size: int, dims: Any, items: Tensors, sample_dims: int, *recipe: Any) -> Tensor:
-    refuse_batched("a Convert's mean or std", dims[3:])
+def _vmap(size: int, dims: Any, items: Tensors, sample_dims: int, *rest: Any) -> Tensor:
+    refuse_batched("a Convert's mean or std, or a random state", dims[3:])
+    if rest[-1]:
+        raise RuntimeError("vmap cannot map over Planes")
     items = [batch_first(item, dim, size) for item, dim in zip(items, dims[0])]
     # (samples, size, ...) for each item, so that one join serves the whole batch
     items = [x if x.dim() == sample_dims + 1 else x.transpose(0, 1).flatten(0, 1) for x in items]
-    return join.call(items, sample_dims, *recipe).unflatten(0, (-1, size)).transpose(0, 1)
+    return join.call(items, sample_dims, *rest).unflatten(0, (-1, size)).transpose(0, 1)
 
 
 join = Operator(
-    '_batch_samples(Tensor[] items, int sample_dims, str convert="", Tensor[]? statistics=None)'
-    " -> Tensor",
+    '_batch_samples(Tensor[] items, int sample_dims, str convert="", Tensor[]? statistics=None, '
+    "Tensor? generator=None, int[]? planes=None) -> Tensor",
     result=_result,
     reference=_reference,
     plan=_plan,
+    on_cpu=_on_cpu,
     gradient=Gradient(_backward, _forward),
     vmap=_vmap,
 )

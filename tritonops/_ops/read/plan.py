@@ -74,11 +74,14 @@ def run_jobs(call: Call, jobs: Sequence[Job | RaggedJob]) -> None:
     """Add their launches. Where a Convert is torch's, the kernel only gathers."""
     on_kernels, by_torch = [], []
     for job in (job for job in jobs if isinstance(job, Job)):
-        dst, src, rows, recipe = job
+        job = job._replace(recipe=job.recipe.on(job.src.dtype))
+        dst, src, rows, recipe, _ = job
         if rows.indices and not rows.lenient:
             check_index([src], rows.indices)
             plan_check_of_empty_rows(call, [src], rows.indices)
         if not kernels_can_convert(src.dtype, recipe.convert):
+            if job.chromas:
+                raise TypeError("Planes cannot be converted to fp8; choose another dtype")
             raw = call.allocate(dense((dst.shape[0], *src.shape[1:]), src.dtype, src.device))
             by_torch.append(job._replace(src=raw))
             job = Job(raw, src, rows)
@@ -88,7 +91,7 @@ def run_jobs(call: Call, jobs: Sequence[Job | RaggedJob]) -> None:
     before = len(call.steps)
     plan_jobs(call, on_kernels)
     plan_ragged(call, ragged, before)
-    for dst, raw, rows, recipe in by_torch:
+    for dst, raw, rows, recipe, _ in by_torch:
         rows = rows._replace(indices=rows.indices and call.view(rows.indices))
         call.torch(Tensor.copy_, call.view(dst), call.torch(Selection.finish, rows, raw, recipe))
 

@@ -32,7 +32,7 @@ from tritonops._runtime.call import Call, TorchStep
 from tritonops._runtime.internals import assert_on_device
 
 _MOVED_STEPS = 2**21  # of a subset, at once
-_FOR_IMAGES = ("layout", "channels", "flip_rows", "memory_format", "size")
+_FOR_IMAGES = ("layout", "channels", "flip_rows", "memory_format", "size", "pixel_format")
 
 
 class Ragged(Field):
@@ -136,7 +136,7 @@ class Ragged(Field):
         padding, left = padding_bits(self.options[0], outs[0].dtype), self.options[3] == "left"
         return [RaggedJob(outs, spans, values, rows.indices, recipe, padding, left)]
 
-    def places(self, rows: Selection) -> tuple[Tensor, ...]:
+    def _places(self, rows: Selection) -> tuple[Tensor, ...]:
         """The step of `values` for each of a batch's, and the batch's other two tensors."""
         (first, lengths), size = self._sound(rows), self._lead(0)[1]
         lengths = lengths.clamp(max=size)
@@ -155,7 +155,7 @@ class Ragged(Field):
         return first, lengths
 
     def read(self, rows: Selection, recipe: Recipe) -> list[Tensor]:
-        (at, marks, counts), values = self.places(rows), self.tensors[1]
+        (at, marks, counts), values = self._places(rows), self.tensors[1]
         values = values if values.shape[0] else values.new_zeros(1, *values.shape[1:])
         batch = apply_recipe(select_rows(values, at.flatten()), recipe)
         batch = batch.view(*at.shape, *batch.shape[1:])
@@ -227,7 +227,7 @@ class PackedRows(Ragged):
     def jobs(self, call: Call, outs: list[Layout], rows: Selection, recipe: Recipe) -> list[Any]:
         return [RaggedJob(outs, self.tensors[0], self.tensors[1], rows.indices, recipe, None)]
 
-    def places(self, rows: Selection) -> tuple[Tensor, ...]:
+    def _places(self, rows: Selection) -> tuple[Tensor, ...]:
         (first, lengths), total = self._sound(rows), self.sizes[0]
         offsets = F.pad(lengths.cumsum(0), (1, 0))
         if rows.on_host and offsets[-1] != total:

@@ -13,14 +13,9 @@ import triton.language as tl
 from tritonops._core.dtypes import Element
 from tritonops._ops.copy.access import numbers, pick
 from tritonops._ops.copy.kernel import copy_kernel
-from tritonops._ops.images.kernel import (
-    Statistic,
-    channel_statistics,
-    finished,
-    image_kernel,
-    load_pixel,
-    within,
-)
+from tritonops._ops.images.kernel import channel_statistics, finished, image_kernel
+from tritonops._ops.images.sampling_kernel import load_pixel, within
+from tritonops._ops.images.spec import Statistic
 from tritonops._ops.indexing import triton_type, typed, unravel
 
 UNITS, LANES = tl.constexpr(4), tl.constexpr(32)

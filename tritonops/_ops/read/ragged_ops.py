@@ -107,7 +107,7 @@ def _operator(name: str, parameters: str, reads_of: Callable[..., list[Read]]) -
     def backward(grads: list[Tensor], values: Layout, *args: Any) -> Tensor:
         field: Any
         ((field, rows, _, _),) = reads_of(values, *args)
-        (at, marks, _), grad = field.places(rows), grads[0]
+        (at, marks, _), grad = field._places(rows), grads[0]
         if marks.dtype == torch.bool:
             grad = grad.where(marks.view(*marks.shape, *[1] * (grad.dim() - 2)), 0).flatten(0, 1)
         totals = sum_rows(grad, at.flatten(), max(values.shape[0], 1))  # padding names step 0

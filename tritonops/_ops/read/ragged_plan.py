@@ -26,7 +26,7 @@ from tritonops._ops.read.ragged_kernel import (
 from tritonops._runtime.call import Call, Pointer, address
 
 # For a thread. More keep more bytes in flight, but idle in a short row, as those of tokens are.
-TOKEN_LOADS, FEATURE_LOADS = 8, 12
+TOKEN_LOADS, FEATURE_LOADS = 8, 16
 _FIELD_BYTES = 256  # of kernel parameters, at most
 
 

@@ -68,8 +68,9 @@ def read_state(loader: Epochs, state: Any) -> tuple[int, Cursor, tuple[int, ...]
     owner, rows = state.get("listed") or (None, None)
     if not loader._lists_rows:
         batching = loader._batching()
-        batch = recounted(batch, loader._batching_for(0, 1), batching) if alone else batch
-        batch = whole_number("the state's batch", batch, 0, batching.batches)
+        saved = loader._batching_for(0, 1) if alone else batching
+        batch = whole_number("the state's batch", batch, 0, saved.batches)
+        batch = recounted(batch, saved, batching) if alone else batch
     elif owner == loader.rank:
         listed = Listed(epoch, read_indices("the state's rows", rows, len(loader._table)))
     return seed, Cursor.at(Start(epoch, batch, following, restored=True), listed), trainer

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tritonops._checkpoint.owners import owned
-from tritonops._core.checks import check_storage, warn_of_no_effect, whole_number
+from tritonops._core.checks import bounded, check_storage, warn_of_no_effect, whole_number
 from tritonops._ops.replay.on_cpu import check_priorities
 from tritonops._ops.replay.state import (
     EMPTY,
@@ -95,12 +95,12 @@ class ReplayBuffer:
         self.capacity = whole_number("capacity", capacity, 1, 2**31 - 1)
         self.num_envs = whole_number("num_envs", num_envs, 1)
         self.n_step = whole_number("n_step", n_step, 1)
-        self.gamma = inputs.bounded("gamma", gamma, 1)
+        self.gamma = bounded("gamma", gamma, 1)
         frames, self._frame_stack = int(bool(share_next_obs)), None
         if frame_stack is not None:
             frames, self._frame_stack = inputs.frames_of(frame_stack)
         if priority_alpha is not None:
-            priority_alpha = inputs.bounded("priority_alpha", priority_alpha, 4)
+            priority_alpha = bounded("priority_alpha", priority_alpha, 4)
         steps, needed = self.capacity // self.num_envs, max(self.n_step, frames)
         if steps < needed:
             raise ValueError(
@@ -119,7 +119,7 @@ class ReplayBuffer:
         if "_resumed" not in vars(self):  # it is being made
             pass
         elif name == "gamma":
-            value = inputs.bounded(name, value, 1)
+            value = bounded(name, value, 1)
         elif name == "n_step":
             value = whole_number(name, value, 1, self._options.steps)
         elif name in ("capacity", "num_envs"):
@@ -493,7 +493,7 @@ class ReplayBuffer:
         if type(beta) is not float or not 0 <= beta <= _MOST_BETA:
             if isinstance(beta, Tensor):
                 tensor, beta = inputs.beta_on(storage.device, beta), 0
-            beta = inputs.bounded("beta", beta, _MOST_BETA)
+            beta = bounded("beta", beta, _MOST_BETA)
         request = Request(
             self._options.frames, count, reach, windows, self.gamma, tensor, beta, across
         )

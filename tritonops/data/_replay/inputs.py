@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,14 +20,6 @@ A_VALUE = "a value of the step"
 _PROBED_STEPS, _PROBED_ENVS, _LEAST_PROBED = 64, 4, 8  # of a buffer's first `extend`
 
 Lead = tuple[int, ...]  # the leading dims of many steps: (time, envs), or (time,) for one env
-
-
-def bounded(name: str, value: Any, most: float) -> float:
-    if not isinstance(value, (int, float, np.number)):
-        raise TypeError(f"{name} is {value!r}; give a number")
-    if not 0 <= value <= most:
-        raise ValueError(f"{name} is {value}; it must be from 0 to {most}")
-    return float(value)
 
 
 def frames_of(frame_stack: Any) -> tuple[int, Any]:

@@ -1,0 +1,211 @@
+"""How the image kernel reads one pixel of its result: from one place, or as a blend of several.
+
+A *place* along an axis is a tuple of offsets: one, or those in the planes of Y, U and V.
+"""
+
+import triton
+import triton.language as tl
+
+from tritonops._ops.casts import to_number
+from tritonops._ops.copy.access import table_entry
+from tritonops._ops.indexing import dot, triton_type, typed
+
+
+@triton.jit
+def within(at: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """`0 <= at < size`, in one comparison."""
+    unsigned: tl.constexpr = tl.uint64 if size.dtype == tl.int64 else tl.uint32
+    return at.to(unsigned) < size.to(unsigned)
+
+
+@triton.jit
+def source_channel(channel: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    if SPEC.channels is not None:
+        channel = table_entry(channel, SPEC.channels, channel.dtype)
+    return channel
+
+
+@triton.jit
+def load_pixel(pointers: tl.tensor, reads: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    value = tl.load(pointers, reads, other=0)
+    if SPEC.working is not None:
+        value = to_number(value, SPEC.src).to(triton_type(SPEC.working))
+    return value
+
+
+@triton.jit
+def source_planes(image: tl.tuple, at: tl.tuple, plane: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
+    """The pointers from which a thread's planes are read, for the row and outer coordinates `at`.
+
+    For a camera's format they are Y, U and V, and then come each plane's weights of those.
+    """
+    src = typed(image.src, SPEC.src.stored, SPEC.src.size) + dot(at, image.src_strides)
+    planes: tl.tuple = ()
+    if SPEC.weights is not None:
+        planes = (src,)
+        for i in tl.static_range(2):
+            strides = (image.chromas[i].row_stride,) + image.src_strides[1:]
+            planes += (typed(image.chromas[i].address, "uint8", 1) + dot(at, strides),)
+    for p in tl.static_range(SPEC.planes):
+        channel = plane + p
+        if not SPEC.column_channels:
+            channel = source_channel(channel, SPEC)
+        if SPEC.weights is not None:
+            weights: tl.tuple = ()
+            for i in tl.static_range(4):
+                weights += (table_entry(channel, SPEC.weights[i], triton_type(SPEC.working)),)
+            planes += (weights,)
+        else:
+            planes += (src if SPEC.adjacent else src + channel * image.src_plane,)
+    return planes
+
+
+@triton.jit
+def _place(image: tl.tuple, at: tl.tensor, AXIS: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
+    place: tl.tuple = (at * (image.y.src_stride if AXIS == 0 else image.x.src_stride),)
+    if SPEC.weights is not None:
+        shared = at >> (SPEC.chroma_shift if AXIS == 0 else 1)
+        place += (shared * image.chromas[0].strides[AXIS], shared * image.chromas[1].strides[AXIS])
+    return place
+
+
+@triton.jit
+def locate(
+    image: tl.tuple, at: tl.tensor, span: tl.tuple, AXIS: tl.constexpr, SPEC: tl.constexpr
+) -> tl.tuple:
+    """Whether a row (AXIS 0) or a column of the resized image has a source, and then where.
+
+    That is a place, or two places and the second's weight, or with antialiasing the first source
+    and the end of them, and the centre and the slope of their weights. `span` is the start and the
+    extent of what is resized.
+    """
+    axis, inside = image.y if AXIS == 0 else image.x, at == at
+    if SPEC.padding == "zeros":
+        inside = within(at, axis.size)
+    elif SPEC.padding == "replicate":
+        at = tl.minimum(tl.maximum(at, 0), axis.size - 1)
+    elif SPEC.padding == "reflect":
+        at = tl.minimum(tl.abs(at), 2 * (axis.size - 1) - tl.abs(at))
+    if SPEC.interpolation == "":
+        where: tl.tuple = (_place(image, at, AXIS, SPEC),)
+    else:
+        working: tl.constexpr = triton_type(
+            "fp32" if SPEC.interpolation == "nearest" else SPEC.working
+        )
+        start, source = span
+        at -= axis.margin
+        inside &= within(at, axis.scaled)
+        ratio = (source.to(tl.float64) / axis.scaled.to(tl.float64)).to(working)
+        centre = ratio * (at.to(working) + 0.5)
+        if SPEC.interpolation == "nearest":
+            where = (
+                _place(image, start + tl.minimum(centre.to(at.dtype), source - 1), AXIS, SPEC),
+            )
+        elif SPEC.interpolation == "bilinear":
+            exact = tl.maximum(centre - 0.5, 0.0)
+            low = tl.minimum(exact.to(at.dtype), source - 1)
+            # An axis that keeps its size has no neighbour, whose NaN would pass a weight of 0.
+            high = tl.minimum(low + tl.where(source == axis.scaled, 0, 1), source - 1)
+            where = _place(image, start + low, AXIS, SPEC), _place(image, start + high, AXIS, SPEC)
+            where += (exact - low.to(working),)
+        else:
+            reach = tl.maximum(ratio, 1.0)
+            first = tl.maximum((centre - reach + 0.5).to(at.dtype), 0)
+            end = tl.minimum((centre + reach + 0.5).to(at.dtype), source)
+            where = (start + first, start + end, centre - 0.5 - first.to(working), 1 / reach)
+    return (inside,) + where
+
+
+@triton.jit
+def _pixel(
+    planes: tl.tuple, line: tl.tuple, column: tl.tuple, reads: tl.tensor, SPEC: tl.constexpr
+) -> tl.tuple:
+    """A thread's planes at one place: as they are stored, or as numbers for arithmetic."""
+    values: tl.tuple = ()
+    if SPEC.weights is not None:
+        y = load_pixel(planes[0] + line[0] + column[0], reads, SPEC)
+        u = load_pixel(planes[1] + line[1] + column[1], reads, SPEC)
+        v = load_pixel(planes[2] + line[2] + column[2], reads, SPEC)
+        for p in tl.static_range(SPEC.planes):
+            of_y, of_u, of_v, added = planes[3 + p]
+            value = added + of_y * y
+            # Red has no U, and blue no V.
+            if not SPEC.whole or (p if SPEC.channels is None else SPEC.channels[p]) != 0:
+                value += of_u * u
+            if not SPEC.whole or (p if SPEC.channels is None else SPEC.channels[p]) != 2:
+                value += of_v * v
+            values += (tl.minimum(tl.maximum(value, 0.0), 255.0),)
+    else:
+        for p in tl.static_range(SPEC.planes):
+            pointer = planes[0 if SPEC.adjacent else p] + line[0] + column[0]
+            if SPEC.adjacent:  # one address serves all channels, with offsets in the instructions
+                pointer += p if SPEC.channels is None else SPEC.channels[p]
+            values += (load_pixel(pointer, reads, SPEC),)
+    return values
+
+
+@triton.jit
+def _added(sums: tl.tuple, pixel: tl.tuple, weight: tl.tensor) -> tl.tuple:
+    """`sums`, which may be empty, with so much of `pixel`."""
+    added: tl.tuple = ()
+    for p in tl.static_range(len(pixel)):
+        added += (sums[p] + pixel[p] * weight if len(sums) > 0 else pixel[p] * weight,)
+    return added
+
+
+@triton.jit
+def sample(
+    image: tl.tuple,
+    planes: tl.tuple,
+    line: tl.tuple,
+    column: tl.tuple,
+    reads: tl.tensor,
+    taps: tl.tuple,
+    SPEC: tl.constexpr,
+) -> tl.tuple:
+    """A pixel's planes, for a `line` and a `column` from `locate`. `taps` bound their sources."""
+    if SPEC.interpolation == "bilinear":
+        pixel: tl.tuple = ()
+        for corner in tl.static_range(4):
+            down = line[3] if corner >= 2 else 1 - line[3]
+            weight = down * (column[3] if corner % 2 else 1 - column[3])
+            tap = _pixel(planes, line[1 + corner // 2], column[1 + corner % 2], reads, SPEC)
+            pixel = _added(pixel, tap, weight)
+    elif SPEC.interpolation == "antialias":
+        pixel = _filtered(image, planes, line, column, reads, taps, SPEC)
+    else:
+        pixel = _pixel(planes, line[1], column[1], reads, SPEC)
+    return pixel
+
+
+@triton.jit
+def _weight(where: tl.tuple, tap: tl.tensor) -> tl.tuple:
+    """The source of an axis's tap, whether there is one, and its weight."""
+    exists = where[1] + tap < where[2]
+    weight = tl.maximum(1 - tl.abs(tap.to(where[3].dtype) - where[3]) * where[4], 0.0)
+    return where[1] + tap, exists, tl.where(exists, weight, 0.0)
+
+
+@triton.jit
+def _filtered(
+    image: tl.tuple,
+    planes: tl.tuple,
+    line: tl.tuple,
+    column: tl.tuple,
+    reads: tl.tensor,
+    taps: tl.tuple,
+    SPEC: tl.constexpr,
+) -> tl.tuple:
+    total = tl.zeros(reads.shape, triton_type(SPEC.working))
+    sums, down = (total,) * SPEC.planes, taps[0] * 0
+    while down < taps[0]:
+        y, has_y, y_weight = _weight(line, down)
+        place, across = _place(image, y, 0, SPEC), taps[1] * 0
+        while across < taps[1]:
+            x, has_x, x_weight = _weight(column, across)
+            pixel = _pixel(planes, place, _place(image, x, 1, SPEC), reads & has_y & has_x, SPEC)
+            weight = x_weight * y_weight
+            sums, total, across = _added(sums, pixel, weight), total + weight, across + 1
+        down += 1
+    share = tl.where(total > 0, 1 / total, 0.0)
+    return [each * share for each in sums]
