@@ -45,6 +45,7 @@ audit: $(READY)
 
 bench: $(READY) $(READY:ready=rivals)
 	$(PYTHON) -m perf.host
+	$(PYTHON) -m perf.on_host
 	$(PYTHON) -m perf.bench $(ARGS)
 
 sweep: $(READY)

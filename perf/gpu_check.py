@@ -181,6 +181,7 @@ def stages(rehearse: bool, out: Path, scratch: str, report: Report) -> list[Stag
         Stage(
             [*(every_kernel if rehearse else _sanitizers(report)), *rest, *_tests(rehearse)], 370
         ),
+        Stage(timing("on host", "perf.on_host", "--out", str(out)), 410),
         Stage(timing("bench", "perf.bench", "^(?!files)", "--out", str(out)), 510),
         Stage(timing("sweep", "perf.sweep"), 550),
         Stage(timing("files", "perf.bench", "^files$", "--out", scratch), 580),

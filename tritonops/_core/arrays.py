@@ -42,3 +42,8 @@ def strided_view(tensor: Tensor, shape: Any, dtype: Any, strides: Any) -> Any:
     """The same with these strides, in bytes."""
     address = (tensor.data_ptr() or _FIRST_ADDRESS) - _FIRST_ADDRESS
     return np.ndarray(shape, dtype, _ALL_MEMORY, address, strides)
+
+
+def tensor_at(address: int, size: int) -> Tensor:
+    """So many bytes of the process's memory, which it does not keep alive."""
+    return torch.from_numpy(np.ndarray(size, np.uint8, _ALL_MEMORY, address - _FIRST_ADDRESS))

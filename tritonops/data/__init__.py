@@ -6,6 +6,7 @@ from tritonops.data._collate import collate
 from tritonops.data._loader.lengths import LengthSampler
 from tritonops.data._loader.loader import DeviceDataLoader
 from tritonops.data._loader.samplers import LabelSampler, UniformSampler, WeightedSampler
+from tritonops.data._loader.sources import Concat
 from tritonops.data._loader.stream import Stream
 from tritonops.data._released import name_old_modules
 from tritonops.data._replay.buffer import ReplayBuffer
@@ -17,6 +18,7 @@ name_old_modules(
 )
 
 __all__ = [
+    "Concat",
     "DeviceDataLoader",
     "LabelSampler",
     "LengthSampler",

@@ -95,9 +95,12 @@ class Field(ABC):
         """A quicker `read` for CPU tensors, as prepared steps that check the `index`, or None."""
         return None
 
-    def subset(self, rows: Tensor, select: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
-        """The tensors of a field with only these rows. `select` gathers and moves."""
-        return [select(self.tensors[0], rows), *self.tensors[1:]]
+    def subset(self, rows: Tensor, take: Callable[..., Tensor]) -> list[Tensor]:
+        """The tensors of a field with only these rows.
+
+        `take(tensor, rows)` gathers, and `take(tensor, starts, lengths)` joins runs of rows.
+        """
+        return [take(self.tensors[0], rows), *self.tensors[1:]]
 
     def subset_bytes(self, rows: Tensor) -> int:
         """The memory of what `subset` gathers."""

@@ -5,7 +5,6 @@ Its tensors are `spans`, with the first step and the end of each row, and `value
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import pairwise
 from math import inf
 from typing import Any, Self
 
@@ -31,7 +30,6 @@ from tritonops._ops.read.ragged_on_cpu import can_pad, padder
 from tritonops._runtime.call import Call, TorchStep
 from tritonops._runtime.internals import assert_on_device
 
-_MOVED_STEPS = 2**21  # of a subset, at once
 _FOR_IMAGES = ("layout", "channels", "flip_rows", "memory_format", "size", "pixel_format")
 
 
@@ -105,7 +103,8 @@ class Ragged(Field):
 
     def _chosen(self, index: Tensor) -> tuple[Tensor, Tensor]:
         """The first steps and the lengths of these rows."""
-        first, end = (x.index_select(0, torch_index(index)) for x in self.tensors[0].unbind(1))
+        index = torch_index(index).to(self.tensors[0].device)
+        first, end = (x.index_select(0, index) for x in self.tensors[0].unbind(1))
         return first, end - first
 
     def _lead(self, count: int) -> tuple[int, ...]:
@@ -184,15 +183,9 @@ class Ragged(Field):
         values = self.tensors[1]
         return f"{count} rows of {values.dtype} steps of shape {tuple(values.shape[1:])}"
 
-    def subset(self, rows: Tensor, select: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
-        (first, lengths), values = self._chosen(rows), self.tensors[1]
-        offsets, total = F.pad(lengths.cumsum(0), (1, 0)), int(lengths.sum())
-        moved = select(values, offsets.new_zeros(1).expand(total)) if total else values[:0]
-        for start, stop in pairwise([*range(0, total, _MOVED_STEPS), total]):
-            steps = torch.arange(start, stop, device=offsets.device)
-            row = torch.searchsorted(offsets, steps, right=True) - 1
-            moved[start:stop] = select(values, first[row] + steps - offsets[row])
-        return [spans_of(offsets), moved]
+    def subset(self, rows: Tensor, take: Callable[..., Tensor]) -> list[Tensor]:
+        first, lengths = self._chosen(rows)
+        return [spans_of(F.pad(lengths.cumsum(0), (1, 0))), take(self.tensors[1], first, lengths)]
 
     def subset_bytes(self, rows: Tensor) -> int:
         return 8 * len(rows) + int(self._chosen(rows)[1].sum()) * self.tensors[1][:1].nbytes

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Dataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 from tritonops._core.augment import Augment
 from tritonops._core.columns import Lists, dataset_columns, is_hugging_face_dataset, library_of
 from tritonops._core.dtypes import element
 from tritonops._core.host import as_array_or_lists, as_tensor, joined_rows
-from tritonops._core.layout import layout_of
 from tritonops._core.ragged import Pack, Pad
 from tritonops._ops.images.recipe import check_augments, recipe_of
 from tritonops._ops.read.field import Dense, Field
@@ -26,6 +25,7 @@ from tritonops.data._fields import (
     option_per_field,
 )
 from tritonops.data._loader.indices import read_indices
+from tritonops.data._loader.sources import Concat, layout_of_source
 from tritonops.data._loader.table import Table
 
 _MOST_ALIKE_FIELDS = 4  # a longer list of arrays of one shape is more likely a list of samples
@@ -54,11 +54,11 @@ def make_table(
                     f"{name} is on {tensor.device} and {fields.names[0]} on {table.device}; "
                     "give device"
                 )
-        planned = field.of(list(map(layout_of, field.tensors)), field.options)
+        planned = field.of(list(map(layout_of_source, field.tensors)), field.options)
         planned.sizes = [1] * field.measures
         planned.results(1, recipe, name)
         field.check(name)
-    check_augments(fields.names, [layout_of(x.tensors[-1]) for x in table.fields], recipes)
+    check_augments(fields.names, [layout_of_source(x.tensors[-1]) for x in table.fields], recipes)
     for name, given in reversed(subsets):
         table = table.subset(read_indices(name, given, len(table)))
         if not len(table):
@@ -82,6 +82,15 @@ def _columns(data: Any, name: str) -> Any:
     if isinstance(data, TensorDataset):
         _check_plain(data, TensorDataset, f", or give {name}.tensors")
         return data.tensors
+    if isinstance(data, ConcatDataset):
+        _check_plain(data, ConcatDataset, "")
+        parts = [_columns(each, f"{name}.datasets[{i}]") for i, each in enumerate(data.datasets)]
+        for i, part in enumerate(parts):
+            if not isinstance(part, tuple) or len(part) != len(parts[0]):
+                raise TypeError(
+                    f"{name}.datasets[{i}] is no TensorDataset with the fields of the first"
+                )
+        return tuple(Concat(column) for column in zip(*parts))
     if is_hugging_face_dataset(data):
         return dataset_columns(data, name)
     # In a Subset, a list holds samples and not fields.
@@ -93,6 +102,8 @@ def _columns(data: Any, name: str) -> Any:
 def _as_field(value: Any, name: str) -> Field:
     if isinstance(value, Field):
         return value
+    if isinstance(value, Concat):
+        return value._field() or Dense([value])
     if isinstance(value, Tensor) and value.is_nested:
         return Ragged(*joined_rows(value, name))
     if library_of(value):
@@ -127,9 +138,12 @@ def _fields_of(data: Fields) -> Fields:
     fields = []
     for name, value in zip(data.names, data.values):
         field = _as_field(value, name)
-        tensors = [readable(each, name).detach() for each in field.tensors]
+        tensors = [
+            x if isinstance(x, Concat) else readable(x, name).detach() for x in field.tensors
+        ]
         for tensor in tensors:
-            check_tensor(name, tensor)
+            if isinstance(tensor, Tensor):
+                check_tensor(name, tensor)
         fields.append(field.of(tensors, field.options))
     return data._replace(values=fields)
 
@@ -149,7 +163,7 @@ def _read(data: Any) -> Fields:
 def _check_lengths(names: list[str], tensors: list[Tensor], is_list: bool) -> None:
     hint = f". data is a list of fields; {_FOR_SAMPLES}" * is_list
     for name, tensor in zip(names, tensors):
-        if tensor.dim() == 0:
+        if not tensor.shape:
             raise ValueError(f"{name} is 0-dimensional; a field needs a row for each sample{hint}")
         if len(tensor) != len(tensors[0]):
             raise ValueError(

@@ -58,6 +58,8 @@ class Epochs:
     _cursor = Cursor.at(Start())
     _trainer: tuple[int, ...] | None = None  # belongs to `trainers.py`
     _share: Share | None = None
+    _resident = True
+    prefetch = 2
 
     def __len__(self) -> int:
         return self._batching().batches
@@ -159,7 +161,7 @@ class Epochs:
         sharded = self._shard and self.world_size > 1
         if self._share is None or self._share.split != (split if sharded else None):
             self._share = None  # the device may not hold two
-            source = self._table, self._sampler, self.device
+            source = self._table, self._sampler, self.device, self._resident
             self._share = (
                 own_share(*source, self._batching(), self.seed) if sharded else whole_share(*source)
             )

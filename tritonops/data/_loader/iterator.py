@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.cuda import is_current_stream_capturing
@@ -11,6 +12,7 @@ from tritonops._ops.sampling.random import stream_key
 from tritonops._runtime.upload import upload
 from tritonops.data._loader.cursor import Cursor, Mark, Origin
 from tritonops.data._loader.epochs import Epochs
+from tritonops.data._loader.prefetch import Prefetcher
 
 _CAPTURED = (
     "a loader's iterator counts its batches on the host, so a CUDA graph would repeat one for "
@@ -27,6 +29,7 @@ class EpochIterator:
     """
 
     _on_gpu = False
+    _prefetcher: Prefetcher | None = None  # if the data stays on the host
     _mark = Mark()  # the iterator gets its own when it begins
 
     def __init__(self, loader: Epochs) -> None:
@@ -55,6 +58,7 @@ class EpochIterator:
         try:
             number = self._mark.done if self._mark.origin else self.begin()
             if number >= self.batching.batches:
+                self._prefetcher = None
                 raise StopIteration
             return self.take(number)
         except StopIteration:
@@ -69,6 +73,8 @@ class EpochIterator:
         loader, start = self._loader, self._loader._upcoming()
         self.order = order = loader._order(start.epoch)
         self.batching, self._table = order.batching, order.table
+        self._device = self._table.home or self._table.device
+        self._prefetcher = None
         self._size, listed = order.batching.batch_size, loader._cursor.listed
         # The clock's sign keeps this key apart from those of the epochs' orders.
         self._key = stream_key(stream_key(loader.seed, -2 - start.epoch), loader.rank)
@@ -81,16 +87,22 @@ class EpochIterator:
         """Any batch of this epoch, which becomes the one last yielded."""
         if self._on_gpu and is_current_stream_capturing():
             raise RuntimeError(_CAPTURED)
+        if self._table.home and not self._prefetcher:
+            self._prefetcher = Prefetcher(self.order, self._device, self._loader.prefetch)
         loader, table, (start, count) = self._loader, self._table, self.batching.span(number)
-        batches, self._start, self._rows = self.order.chunk(number)
+        batches, first, rows = self.order.chunk(number)
         if batches != self._chunk:
-            self._generator = None
+            self._chunk, self._generator = None, None
             if any(table.augments):
-                words = torch.tensor([self._key, self._start], device="cpu")
-                self._generator = upload(words, table.device, "the seed")
-            starts = (self.batching.start(each) - self._start for each in batches)
-            self._sizes = table.measure(self._rows, list(starts)) if table.measures else None
-            self._first, self._chunk = batches.start, batches
+                words = torch.tensor([self._key, first], device="cpu")
+                self._generator = upload(words, self._device, "the seed")
+            if table.measures or table.home:
+                starts = [self.batching.start(each) - first for each in batches]
+            self._sizes = table.measure(rows, starts) if table.measures else None
+            if table.home:  # each batch's rows come by themselves, and in order
+                places = np.arange(len(rows)) - np.repeat(starts, np.diff([*starts, len(rows)]))
+                rows = upload(torch.from_numpy(places), self._device, "the order of rows")
+            self._start, self._rows, self._first, self._chunk = first, rows, batches.start, batches
         self._full = min(batches.stop, self.batching.full_batches)
         batch = self._read(number, start - self._start, count)
         mark = Mark(self._mark.epoch, number + 1, self._mark.origin)
@@ -99,12 +111,16 @@ class EpochIterator:
 
     def _read(self, number: int, start: int, count: int) -> Any:
         table, transform = self._table, self._loader.transform
-        means = table.statistics and statistics_on(table.device, table.statistics)
+        means = table.statistics and statistics_on(self._device, table.statistics)
         sizes = self._sizes and self._sizes[number - self._first]
-        outs = table.gather(
-            table.tensors, self._rows, start, count,
-            table.text, means, self._generator, table.kinds, sizes,
-        )  # fmt: skip
+        if self._prefetcher:
+            rest = self._rows, start, count, table.text, means, self._generator, table.kinds, sizes
+            outs = self._prefetcher.read(number, table.gather, rest)
+        else:
+            outs = table.gather(
+                table.tensors, self._rows, start, count,
+                table.text, means, self._generator, table.kinds, sizes,
+            )  # fmt: skip
         batch = table.build(outs, sizes) if sizes else table.build(outs)
         return transformed(transform, batch) if transform else batch
 

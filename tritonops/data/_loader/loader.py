@@ -26,7 +26,7 @@ from tritonops.data._loader.trainers import (
 )
 from tritonops.data._released import loader_pickle
 
-_ONLY_AT_FIRST = ("convert", "augment", "indices", "shard", "sampler", "ragged")
+_ONLY_AT_FIRST = ("convert", "augment", "indices", "shard", "sampler", "ragged", "resident")
 
 
 class DeviceDataLoader(Epochs):
@@ -38,7 +38,8 @@ class DeviceDataLoader(Epochs):
 
     Args:
         data: A tensor or array with a row for each sample, tuples, lists and dicts of them, or a
-            `TensorDataset`, or a `Subset` of one.
+            `TensorDataset`, a `ConcatDataset` of those,
+            or a `Subset` of either.
         batch_size: The most rows in one rank's batch.
         shuffle: Whether each epoch has a new random order.
         drop_last: Whether to leave out the rows that do not fill a batch.
@@ -58,6 +59,9 @@ class DeviceDataLoader(Epochs):
             part. The seed fixes the split.
         ragged: How `Ragged` fields come: one `Pad` or `Pack` for all, or some in the structure of
             `data`. The default is `Pad()`.
+        resident: False leaves the data on the host, in memory or in mapped files. A thread then
+            gathers and uploads each batch's rows. Batches and states are the same.
+        prefetch: How many batches that thread reads ahead.
 
     Example:
         >>> data = {"x": torch.arange(5.0), "y": np.arange(5) % 2}
@@ -89,10 +93,13 @@ class DeviceDataLoader(Epochs):
         augment: Any = None,
         shard: bool = False,
         ragged: Any = None,
+        resident: bool = True,
+        prefetch: int = 2,
     ) -> None:
         self.batch_size = batch_size
         self.shuffle, self.drop_last, self.transform = bool(shuffle), bool(drop_last), transform
-        self._sampler, self._shard = sampler, bool(shard)
+        self._sampler, self._shard, self._resident = sampler, bool(shard), bool(resident)
+        self.prefetch = whole_number("prefetch", prefetch, 1)
         self._table = table = make_table(
             data, convert, augment, indices, ragged, device is not None
         )
@@ -112,7 +119,10 @@ class DeviceDataLoader(Epochs):
         self._agreed_seed()
         if not shard:
             self._table = self._own_share().table
-        elif not self._made_early:  # else the ranks are not known yet
+            return
+        if table.in_parts or not resident:  # the rows of all ranks, for `dataset`
+            self._table = table.to(self.device, resident=False)
+        if not self._made_early:  # else the ranks are not known yet
             self._own_share()
 
     @classmethod
@@ -145,7 +155,8 @@ class DeviceDataLoader(Epochs):
             [[0, 1], [2, 3]]
         """
         device = options.get("device")
-        if device is not None and (options.get("shard") or options.get("indices") is not None):
+        stays = options.get("shard") or not options.get("resident", True)
+        if device is not None and (stays or options.get("indices") is not None):
             device = "cpu"  # only some of the rows will move
         data = read_dataset(dataset, None if device is None else torch.device(device), progress)
         return cls(data, batch_size, shuffle, **options)
@@ -273,6 +284,8 @@ class DeviceDataLoader(Epochs):
             pass
         elif name == "seed":
             value = resolve_seed(whole_number(name, value, -(2**63), 2**64))
+        elif name == "prefetch":
+            value = whole_number(name, value, 1)
         elif name == "shuffle":
             _check_shuffle(self._sampler, value)
         elif name == "device":

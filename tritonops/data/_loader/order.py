@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tritonops._ops.sampling.random import permutation, stream_key
+from tritonops._runtime.backend import run_on
 from tritonops._runtime.upload import upload
 from tritonops.data._loader.batching import Batching
 from tritonops.data._loader.samplers import DeviceSampler
@@ -46,6 +47,13 @@ class Order:
             chunk = self._chunk = Chunk(batches, start, rows)
         return chunk
 
+    def rows(self, number: int) -> Tensor:
+        """Those of one batch. It keeps the chunk that it has."""
+        (start, count), chunk = self.batching.span(number), self._chunk
+        if chunk is None or number not in chunk.batches:
+            return self._stretch(start, count, self.table.indices)
+        return chunk.rows[start - chunk.start : start - chunk.start + count]
+
     def positions(self, start: int, count: int) -> list[int]:
         """Whole batches of this rank's rows, as the loader's `dataset` counts them."""
         rows = self._stretch(start, count, None)
@@ -79,7 +87,11 @@ def drawn_order(
 ) -> Order:
     def stretch(start: int, count: int, subset: Tensor | None) -> Tensor:
         out = torch.empty(count, dtype=torch.int64, device=share.table.device)
-        sampler._draw(out, share.sampler_tables, subset, len(share.table), key, batching, start)
+        args = out, share.sampler_tables, subset, len(share.table), key, batching, start
+        if share.table.home:  # the host draws, whichever backend serves the device
+            run_on("torch", sampler._draw, *args)
+        else:
+            sampler._draw(*args)
         return out
 
     key = stream_key(seed, epoch)

@@ -21,12 +21,18 @@ class Share(NamedTuple):
     split: tuple[int, int, int] | None = None  # the seed, rank and world size that chose them
 
 
-def whole_share(table: Table, sampler: object, device: torch.device) -> Share:
-    return Share(table.to(device), _sampler_tables(sampler, slice(None), device))
+def whole_share(table: Table, sampler: object, device: torch.device, resident: bool) -> Share:
+    table = table.to(device, resident)
+    return Share(table, _sampler_tables(sampler, slice(None), table.device))
 
 
 def own_share(
-    table: Table, sampler: object, device: torch.device, batching: Batching, seed: int
+    table: Table,
+    sampler: object,
+    device: torch.device,
+    resident: bool,
+    batching: Batching,
+    seed: int,
 ) -> Share:
     """Every rank works out the same split, and moves its part."""
     shuffled = permutation(len(table), seed, _SPLIT_EPOCH, torch.device("cpu")).numpy()
@@ -36,7 +42,8 @@ def own_share(
         own = shuffled[batching.rank :: batching.world_size]
     own = np.sort(own)  # a file is read from front to back
     part, split = torch.from_numpy(own), (seed, batching.rank, batching.world_size)
-    return Share(table.subset(part).to(device), _sampler_tables(sampler, own, device), part, split)
+    table = table.subset(part).to(device, resident)
+    return Share(table, _sampler_tables(sampler, own, table.device), part, split)
 
 
 def _sampler_tables(

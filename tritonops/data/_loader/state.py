@@ -99,6 +99,7 @@ def to_pickle(loader: Epochs) -> dict[str, Any]:
         others.pop(name, None)
     return {
         **{name: others.pop("_" + name) for name in _PICKLED},
+        "resident": others.pop("_resident", True),
         "table": loader._table.arguments(),
         "position": _plain((start, (mark.epoch, mark.done, mark.origin), listed, loader._trainer)),
         "attributes": others,
@@ -119,6 +120,7 @@ def from_pickle(pickled: dict[str, Any]) -> dict[str, Any]:
     return {
         **pickled["attributes"],
         **{"_" + name: pickled[name] for name in _PICKLED},
-        **({} if pickled["shard"] else {"device": table.device}),  # `torch.load` may have moved it
+        **({} if pickled["shard"] else {"device": table.home or table.device}),  # as loaded
         **{"_table": table, "_cursor": cursor, "_trainer": trainer},
+        "_resident": pickled.get("resident", True),
     }

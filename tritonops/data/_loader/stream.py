@@ -51,6 +51,11 @@ class Stream:
                     "needs ragged=Pad(length=...)"
                 )
         batching, share = loader._batching(), loader._own_share()
+        if share.table.home:
+            raise ValueError(
+                "stream() needs all data on the device, so it excludes resident=False, and on the "
+                "CPU a Concat"
+            )
         self._loader, self._table, self._transform = (
             copy.copy(loader),
             share.table,

@@ -11,10 +11,7 @@ from torch.utils.data import Dataset
 
 from tritonops._core.augment import Augment
 from tritonops._core.convert import Convert, statistics_of
-from tritonops._core.layout import layout_of
-from tritonops._core.memory import allocating
 from tritonops._core.ragged import MOST_PACKED
-from tritonops._ops.copy.row_index import select_rows
 from tritonops._ops.images.recipe import encode_recipes, statistics_on
 from tritonops._ops.read.field import Dense, Field, encode_kinds
 from tritonops._ops.read.gather import gather_span
@@ -27,15 +24,14 @@ from tritonops.data._fields import (
     builder,
     flatten,
 )
-
-_SMALLER = "store a smaller dtype, and give a Convert"
-_CHUNK_BYTES = 2**24  # of a subset's rows that are gathered and moved together
+from tritonops.data._loader.sources import Concat, bytes_to_move, moved, moved_rows
 
 
 class Table(Dataset[Any]):
     """A loader's `dataset`: the rows of all ranks, converted, but not augmented or transformed.
 
-    With `indices`, an int64 vector beside the fields, it has only those rows of them.
+    With `indices`, an int64 vector beside the fields, it has only those rows of them. With a
+    `home`, the fields stay on the host, and each batch's rows go there.
     """
 
     def __init__(
@@ -44,7 +40,9 @@ class Table(Dataset[Any]):
         converts: Sequence[Convert | None],
         augments: Sequence[Augment | None],
         indices: Tensor | None = None,
+        home: torch.device | None = None,
     ) -> None:
+        self.home = home
         self.data, self.converts, self.augments, self.indices = data, converts, augments, indices
         self.fields: list[Field] = data.values
         self.tensors = [tensor for field in self.fields for tensor in field.tensors]
@@ -52,6 +50,7 @@ class Table(Dataset[Any]):
         self.text = encode_recipes(converts, augments)
         self.statistics = statistics_of(converts) or None
         self.gather = gather_span.prepared().call
+        self.in_parts = any(isinstance(each, Concat) for each in self.tensors)
         self.measures = sum(field.measures for field in self.fields)
         # Both make a batch of a gather's results. `build` is quicker, but cannot be traced.
         self.nest = partial(_nest, self.fields, data.structure.unflatten)
@@ -68,7 +67,13 @@ class Table(Dataset[Any]):
 
     def arguments(self) -> tuple[Any, ...]:
         values = [field.tensors[0] if type(field) is Dense else field for field in self.fields]
-        return self.data.structure.unflatten(values), self.converts, self.augments, self.indices
+        return (
+            self.data.structure.unflatten(values),
+            self.converts,
+            self.augments,
+            self.indices,
+            self.home,
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table.of, self.arguments()
@@ -87,6 +92,9 @@ class Table(Dataset[Any]):
 
     def _values(self, rows: Tensor) -> list[Any]:
         """Each field of a batch of these rows, not augmented."""
+        if self.home:
+            table = Table(self.data, self.converts, self.augments, rows)._moved(self.home, True)
+            return table._values(torch.arange(len(rows), device=self.home))
         text = encode_recipes(self.converts, [None] * len(self.fields))
         means = statistics_on(self.device, self.statistics or ())
         (sizes,) = self.measure(rows, [0]) if self.measures else [None]
@@ -130,18 +138,30 @@ class Table(Dataset[Any]):
     def subset(self, positions: Tensor) -> "Table":
         """The table of these rows, which are in range. No field is copied."""
         rows = self._rows_at(positions).to(self.device)
-        return Table(self.data, self.converts, self.augments, rows)
+        return Table(self.data, self.converts, self.augments, rows, self.home)
 
-    def to(self, device: torch.device) -> "Table":
-        """The table on `device`. Only its own rows move, if that takes less memory there."""
-        rows, fields = self.indices, []
-        whole = sum(_bytes_to_move(tensor, device) for tensor in self.tensors)
+    def to(self, device: torch.device, resident: bool = True) -> "Table":
+        """The table for batches on `device`. Only its own rows move, if that takes less memory."""
+        if not resident or (self.in_parts and device.type == "cpu"):
+            for name, field in zip(self.data.names, self.fields):
+                if (place := field.tensors[-1].device).type != "cpu":
+                    raise ValueError(
+                        f"{name} is on {place}; with resident=False, give it on the host"
+                    )
+            return Table(self.data, self.converts, self.augments, self.indices, device)
+        rows, whole = self.indices, sum(bytes_to_move(each, device) for each in self.tensors)
         cut = rows is not None and sum(field.subset_bytes(rows) for field in self.fields) < whole
+        return self._moved(device, cut)
+
+    def _moved(self, device: torch.device, cut: bool) -> "Table":
+        rows, fields = self.indices, []
         for name, field in zip(self.data.names, self.fields):
-            tensors = field.tensors
-            if cut and rows is not None:
-                tensors = field.subset(rows, partial(moved_rows, name, device=device))
-            fields.append(field.of([_moved(name, x, device) for x in tensors], field.options))
+
+            def take(source: Any, rows: Tensor, lengths: Any = None, name: str = name) -> Tensor:
+                return moved_rows(name, source, rows, device, lengths)
+
+            tensors = field.subset(rows, take) if cut and rows is not None else field.tensors
+            fields.append(field.of([moved(name, x, device) for x in tensors], field.options))
         rows = None if cut or rows is None else rows.to(device)
         return Table(self.data._replace(values=fields), self.converts, self.augments, rows)
 
@@ -161,33 +181,3 @@ def _values(fields: Sequence[Field], outs: list[Tensor], sizes: Any) -> list[Any
 def _nest(fields: Sequence[Field], build: Any, outs: list[Tensor], sizes: Any = None) -> Any:
     """The batch that a gather's results make."""
     return build(_values(fields, outs, sizes))
-
-
-def _is_on(tensor: Tensor, device: torch.device) -> bool:
-    there = tensor.device == device or (tensor.is_cpu and device.type == "cpu")
-    return there and not (tensor.is_conj() or tensor.is_neg())
-
-
-def _bytes_to_move(tensor: Tensor, device: torch.device) -> int:
-    return 0 if _is_on(tensor, device) else min(layout_of(tensor).span, tensor.nbytes)
-
-
-def moved_rows(name: str, tensor: Tensor, rows: Tensor, device: torch.device) -> Tensor:
-    """`tensor[rows]` on `device`, with no second copy of them all on the way."""
-    with allocating(name, len(rows) * tensor[0].nbytes, device, _SMALLER):
-        moved = tensor.new_empty((len(rows), *tensor.shape[1:]), device=device)
-    step = max(_CHUNK_BYTES // max(tensor[0].nbytes, 1), 1)
-    for target, chosen in zip(moved.split(step), rows.to(tensor.device).split(step)):
-        target.copy_(select_rows(tensor, chosen))
-    return moved
-
-
-def _moved(name: str, tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor` on `device`. Of a view whose elements overlap, only the memory under it moves."""
-    if _is_on(tensor, device):
-        return tensor
-    span = layout_of(tensor).span // tensor.itemsize
-    source = tensor.as_strided((span,), (1,)) if span < tensor.numel() else tensor
-    with allocating(name, source.nbytes, device, _SMALLER):
-        moved = source.to(device).resolve_conj().resolve_neg()
-    return moved if source is tensor else moved.as_strided(tensor.shape, tensor.stride())
