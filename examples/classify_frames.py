@@ -27,8 +27,11 @@ SIZE, ROW_ALIGNMENT = 224, 256  # pixels along a side of the network's input, an
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def decoder(photographs: list[np.ndarray]) -> Iterator[tritonops.Planes]:
-    """Stands for a camera. FFmpeg's raw video decoder gives NV12, as a GPU's decoder does."""
+def decoder(photographs: list[np.ndarray]) -> Iterator[tuple[av.VideoFrame, int]]:
+    """Stands for a camera. FFmpeg's raw video decoder gives NV12, as a GPU's decoder does.
+
+    Yields each frame with the width of the picture in it.
+    """
     for photograph in photographs:
         height, width, _ = photograph.shape
         coded = np.pad(photograph, [(0, 0), (0, -width % ROW_ALIGNMENT), (0, 0)], "edge")
@@ -38,13 +41,16 @@ def decoder(photographs: list[np.ndarray]) -> Iterator[tritonops.Planes]:
             )
             file.mux(stream.encode(av.VideoFrame.from_ndarray(coded, format="rgb24")))
         with av.open(io.BytesIO(video.getvalue())) as file:
-            frame = next(file.decode(video=0))
-        yield tritonops.Planes(
-            *(
-                tritonops.map_buffer(plane, (rows, width), strides=(plane.line_size, 1))
-                for plane, rows in zip(frame.planes, (height, height // 2))
-            )
+            yield next(file.decode(video=0)), width
+
+
+def map_planes(frame: av.VideoFrame, width: int) -> tritonops.Planes:
+    return tritonops.Planes(
+        *(
+            tritonops.map_buffer(plane, (plane.height, width), strides=(plane.line_size, 1))
+            for plane in frame.planes
         )
+    )
 
 
 def classify_frames(network: nn.Module, frames: list[tritonops.Planes]) -> Tensor:
@@ -82,16 +88,17 @@ def main() -> None:
     photographs = [getattr(skimage.data, name)() for name in PHOTOGRAPHS]
     photographs = [x[: len(x) // 2 * 2, : x.shape[1] // 2 * 2].copy() for x in photographs]  # even
 
-    stream = decoder(photographs)
-    batches = zip(stream, stream, stream)  # three frames at a time
-    ours = tritonops.concat([classify_frames(network, list(frames)) for frames in batches])
-    ordinary = classify_ordinarily(network, photographs)
+    frames = list(decoder(photographs))
+    planes = [map_planes(*frame) for frame in frames]
+    ours = tritonops.concat([classify_frames(network, planes[k : k + 3]) for k in (0, 3)])
+    converted = [frame.to_ndarray(format="rgb24")[:, :width] for frame, width in frames]
+    ordinary = classify_ordinarily(network, converted)
     names = timm.data.ImageNetInfo()
     for photograph, index in zip(PHOTOGRAPHS, ours.tolist()):
         print(f"{photograph:>18}: {names.index_to_description(index)}")
     if not ours.equal(ordinary):
         raise SystemExit(f"Ordinary preprocessing gives {ordinary.tolist()}, not {ours.tolist()}")
-    print("Ordinary torch preprocessing gives the same classes.")
+    print("FFmpeg's conversion and ordinary torch preprocessing give the same classes.")
 
 
 if __name__ == "__main__":
