@@ -62,7 +62,7 @@ EXCUSED: dict[str, set[str]] = {
 
 def budgets(workload: Workload) -> dict[str, float]:
     """The most that `workload` may reach of each figure."""
-    stateful = workload.name.startswith(("triplets-", "replay-"))
+    stateful = workload.name.startswith(("triplets-", "replay-", "gae-long"))
     limits = (BULK if workload.bulk else {}) | (STATEFUL if stateful else {})
     limits |= MOST.get(workload.name, {})
     excused = EXCUSED.get(workload.name, ())

@@ -6,6 +6,7 @@ from tritonops._core.augment import Augment
 from tritonops._core.convert import Convert
 from tritonops._core.pixels import Planes
 from tritonops._ops import released as _released  # noqa: F401
+from tritonops._ops.advantages.op import gae
 from tritonops._ops.copy.concat import concat, stack
 from tritonops._ops.copy.split import split
 from tritonops._ops.copy.strided import strided_copy, strided_copy_
@@ -44,6 +45,7 @@ __all__ = [
     "describe_backend",
     "fill_",
     "foreach_max_abs",
+    "gae",
     "gather_rows",
     "load",
     "map_buffer",

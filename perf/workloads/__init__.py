@@ -19,6 +19,7 @@ from perf.workloads import (
     ragged,
     reduce,
     replay,
+    rollouts,
     sequence,
 )
 
@@ -216,6 +217,7 @@ WORKLOADS = [
     Workload("loader-epoch", "n MNIST images, shuffled, in batches of 256",
              Sizes(300, 300, 6000, 60_000), data.loader_epoch, launches=0),
     *replay.WORKLOADS,
+    *rollouts.WORKLOADS,
     *extend.WORKLOADS,
     *mining.WORKLOADS,
     *loader.WORKLOADS,

@@ -213,6 +213,9 @@ def one_call(
         "windows": partial(buffer.sample_windows, count // 8, 16),
         "long-windows": partial(buffer.sample_windows, count // 1024, 1024),
         "update": partial(buffer.update_priorities, keys, priorities),
+        "whole": partial(buffer.sample_windows, count // 8, 16, whole=True),
+        "read": partial(buffer.read, keys),
+        "rewards": partial(buffer.update, keys, reward=priorities * 0 + 1),
         "end": buffer.end_episodes,
     }[call]
     return Case(ours, _on_torch(ours), [keys], verify=_verifier(buffer), compiles=False)
@@ -248,6 +251,9 @@ CALLS = [
     ("prioritised-sample", "256 with n_step=3", ENVS, BATCH, PRIORITISED, 3),
     ("prioritised-windows", "32 of length 16", ENVS, BATCH, PRIORITISED, 3),
     ("prioritised-update", "256 keys", ENVS, BATCH, PRIORITISED, 1),
+    ("prioritised-whole", "32 whole windows of length 16", ENVS, BATCH, PRIORITISED, 5),
+    ("keyed-read", "256 keys with n_step=3", ENVS, BATCH, {}, 2),
+    ("keyed-rewards", "256 keys", ENVS, BATCH, {}, 2),
     ("stacked-add", "64 environments, with priorities", ENVS, BATCH, STACKED, 2),
     ("512-add", "512 environments, with priorities", 512, BATCH, PRIORITISED, 2),
     ("4096-add", "4,096 environments, stacked, with priorities", 4096, BATCH, STACKED, 7),

@@ -141,3 +141,15 @@ def test_code_search_gains_on_modules_that_it_never_saw(run_example):
     printed = run_example("code_search", "--steps", 16)
     before, after = map(float, re.findall(r"recall@1 ([\d.]+)%", printed))
     assert after > before + 1
+
+
+@pytest.mark.integration
+def test_hindsight_solves_what_plain_replay_does_not(run_example):
+    plain, hindsight = map(float, re.findall(r"reaches ([\d.]+)%", run_example("hindsight_bits")))
+    assert plain < 5 and hindsight > 95
+
+
+@pytest.mark.integration
+def test_ppo_solves_cartpole(run_example):
+    pytest.importorskip("gymnasium")
+    assert float(re.search(r"episodes: ([\d.]+)", run_example("ppo_cartpole"))[1]) >= 475

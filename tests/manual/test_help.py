@@ -25,7 +25,9 @@ METHODS = {
     f"{name}.{attribute}": getattr(owner, attribute)
     for name, owner in PUBLIC.items()
     if inspect.isclass(owner) and not issubclass(owner, tuple)
-    for attribute in vars(owner)
+    for base in owner.__mro__
+    if base is owner or base.__name__ == "KeyCalls"  # the replay buffer's other half
+    for attribute in vars(base)
     if not attribute.startswith("_") and attribute != "extra_repr"
     if not (issubclass(owner, Field) and hasattr(Field, attribute))  # those are for the loader
     if callable(getattr(owner, attribute))

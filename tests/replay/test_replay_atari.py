@@ -64,3 +64,7 @@ def test_every_step_held_equals_the_log(backend, steps):
         assert all(np.array_equal(got[place], x) for got, x in zip(fields, logs[env][number]))
         seen.add(key)
     assert len(seen) == len(buffer) > 80
+    held = buffer.read(keys := buffer.keys())
+    counts = ((keys - 1) % 2).bincount().tolist()
+    for got, logged in zip(held[:6], zip(*logs[0][-counts[0] :], *logs[1][-counts[1] :])):
+        assert np.array_equal(got.cpu(), logged)

@@ -73,6 +73,8 @@ CALLS = {
     "windows": lambda b: b.sample_windows(2, 3),
     "update": lambda b: b.update_priorities([6 * b.num_envs, 5 * b.num_envs], [4.0, 9.0]),
     "end_episodes": lambda b: b.end_episodes(),
+    "rewards": lambda b: b.update([6 * b.num_envs, 5 * b.num_envs], reward=[4.0, 9.0]),
+    "clear": lambda b: b.clear(),
 }
 
 

@@ -46,4 +46,4 @@ def test_no_device_value_is_read_on_the_host(name, launches):
 
 def test_each_public_operator_has_a_function():
     public = [name for name in operator_names() if not name.startswith("_")]
-    assert len(public) == 16 and set(public) <= set(tritonops.__all__)
+    assert len(public) == 17 and set(public) <= set(tritonops.__all__)

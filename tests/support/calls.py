@@ -41,6 +41,8 @@ def use_everything():
     buffer.extend(x[None], R(1, 4), R(1, 4), x.roll(-1, 1)[None], R(1, 4) > 2, R(1, 4) < 1)
     buffer.end_episodes(R(4) > 1)
     buffer.update_priorities(buffer.sample(3).key, R(3))
+    buffer.update(buffer.future_keys(buffer.keys(), 2), reward=R(8))
+    tritonops.gae(R(3, 2), R(3, 2), R(3, 2), R(3, 2) > 2, R(3, 2) < 1, 0.9, 0.8)
     resize = tritonops.Convert(mean=R(3), size=(3, 4))
     tritonops.nn.InputTensor(3, resize)([x, x[0, :, :1]])
     augment = tritonops.Augment(shift=1, flip=True)
@@ -48,6 +50,11 @@ def use_everything():
     buffer = tritonops.data.ReplayBuffer(8, num_envs=4, augment=augment)
     buffer.add(x, R(4), R(4), x, R(4) > 2, R(4) < 1)
     buffer.sample(3)
+    buffer.clear()
+    for _ in range(2):
+        buffer.add(x, R(4), R(4), x, R(4) > 99, R(4) > 99)
+    buffer.sample_windows(3, 2, whole=True)
+    next(iter(tritonops.data.DeviceDataLoader(tritonops.data.Ragged(x, [1, 3]).around([0, 1]), 2)))
     for sampler in (
         tritonops.data.WeightedSampler([1, 0, 2]),
         tritonops.data.LabelSampler(index, 1),

@@ -20,6 +20,7 @@ class Step:
     terminated: bool
     truncated: bool
     priority: float
+    twice: float | None = None  # its extra, once that is overwritten
 
     @property
     def ends(self):
@@ -88,6 +89,10 @@ class Log:
             if log and (mask is None or mask[env]):
                 self.steps[log[-1]].truncated = True
 
+    def clear(self):
+        self.buffer.clear()
+        self.by_env, self.highest = [[] for _ in self.by_env], 1.0
+
     def add(self, *chances, **more):
         self.buffer.add(**self.play(*chances, **more))
 
@@ -155,7 +160,8 @@ class Log:
             chosen.append([form.tolist() for form in forms(fields.pop("image"))].index(image))
             assert all(got[name][place].tolist() == fields[name].tolist() for name in fields)
         assert batch.action[place] == numbers[0]
-        assert batch.extras["twice"][place] == 2 * numbers[0] if self.nested else batch.extras == {}
+        twice = steps[0].twice or 2 * numbers[0]
+        assert batch.extras["twice"][place] == twice if self.nested else batch.extras == {}
         assert batch.terminated[place] == steps[-1].terminated
         assert batch.truncated[place] == steps[-1].truncated
         reward = sum(gamma**i * step.reward for i, step in enumerate(steps))

@@ -112,6 +112,6 @@ def bounded(name: str, value: Any, most: float) -> float:
     """An option from 0 to `most`."""
     if not isinstance(value, Real):
         raise TypeError(f"{name} is {value!r}; give a number")
-    if not 0 <= value <= most:
+    if not 0 <= float(value) <= most:
         raise ValueError(f"{name} is {value}; it must be from 0 to {most}")
     return float(value)

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from itertools import starmap
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from tritonops._runtime.internals import is_observed, no_function_modes
 
 
@@ -20,7 +22,10 @@ def commit(writes: Iterable[tuple[Any, ...]]) -> None:
     allocate first, so that no write can fail. A mode of torch, such as a default device, would run
     Python for each tensor method, so then Ctrl-C is held back.
     """
-    if is_observed():
+    if is_dynamo_compiling():
+        for function, *args in writes:
+            function(*args)
+    elif is_observed():
         with uninterrupted(), no_function_modes():
             deque(starmap(operator.call, writes), maxlen=0)
     else:

@@ -56,11 +56,13 @@ def upload_constant(tensor: Tensor, device: torch.device) -> Tensor:
     return moved
 
 
-def upload_all(tensors: Sequence[Tensor], device: torch.device, name: str) -> list[Tensor]:
-    """`upload` of each tensor. Small ones that come from the host share their transfers."""
+def upload_all(
+    tensors: Sequence[Tensor], device: torch.device, name: str, most: float = MOST_STAGED_BYTES
+) -> list[Tensor]:
+    """`upload` of each tensor. Those from the host share transfers of up to `most` bytes."""
     result = list(tensors)
     if device.type == "cuda" and not torch.compiler.is_compiling():
-        for group in _groups(result):
+        for group in _groups(result, most):
             refuse_in_capture(name, device)
             for i, moved in zip(group, _upload_together([result[i] for i in group], device)):
                 result[i] = moved
@@ -86,19 +88,19 @@ def _upload_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _groups(tensors: Sequence[Tensor]) -> list[list[int]]:
+def _groups(tensors: Sequence[Tensor], most: float) -> list[list[int]]:
     """The places of host tensors that can travel together as bytes, which have no derivatives."""
     places = [i for i, t in enumerate(tensors) if t.is_cpu and not t.requires_grad]
     plain = places and internals.dispatches_plainly([tensors[i] for i in places])
     if not plain or internals.may_have_tangents():
         return []
     groups: list[list[int]] = []
-    room = -1
+    room = -1.0
     for i in places:
         size = padded_bytes(tensors[i].nbytes)
         if size > room:
             groups.append([])
-            room = MOST_STAGED_BYTES
+            room = most
         groups[-1].append(i)
         room -= size
     return [group for group in groups if len(group) > 1]
@@ -109,7 +111,13 @@ def _upload_together(tensors: Sequence[Tensor], device: torch.device) -> Iterato
 
     def parts(block: Tensor) -> Iterator[Tensor]:
         for tensor, part in zip(tensors, block.split_with_sizes(sizes)):
-            yield part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            values = part[: tensor.nbytes].view(tensor.dtype)
+            if tensor.is_contiguous():
+                yield values.view(tensor.shape)
+            else:  # in its own order, such as channels last
+                yield values.as_strided(
+                    tensor.shape, torch.empty_like(tensor, device="meta").stride()
+                )
 
     staging = pinned((sum(sizes),), torch.uint8)
     for part, tensor in zip(parts(staging), tensors):

@@ -1,9 +1,20 @@
 """What sampling a replay buffer gives. Saved batches name this module, so it stays where it is."""
 
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from tritonops._runtime.internals import pytree
+from tritonops._runtime.upload import upload_all
+
+
+def _moved(batch: Any, device: torch.device | str | int) -> Any:
+    leaves, structure = pytree.tree_flatten(batch)
+    tensors = [x for x in leaves if x is not None]
+    moved = iter(upload_all(tensors, torch.device(device), "the batch", inf))
+    return structure.unflatten([None if x is None else next(moved) for x in leaves])
 
 
 class Transitions(NamedTuple):
@@ -15,7 +26,7 @@ class Transitions(NamedTuple):
         next_obs, terminated, truncated: Those of the last step.
         discount: `gamma ** m`, or 0 after termination.
         weight: The importance weight over its maximum in the batch.
-        key: int64, for `update_priorities`.
+        key: int64, for `update_priorities`, `update`, `read` and `future_keys`.
 
     Example:
         >>> buffer = tritonops.data.ReplayBuffer(8, gamma=0.5)
@@ -34,6 +45,23 @@ class Transitions(NamedTuple):
     weight: Tensor
     key: Tensor
     extras: Any
+
+    def to(self, device: torch.device | str | int) -> "Transitions":
+        """Move the batch. From the host to a GPU that is one transfer, which nothing waits for.
+
+        Args:
+            device: Where to.
+
+        Returns:
+            The same fields there.
+
+        Example:
+            >>> buffer = tritonops.data.ReplayBuffer(8)
+            >>> buffer.add([[0.0]], [1], 1.0, [[1.0]], False, False)
+            >>> buffer.sample(2).to("meta").obs.device
+            device(type='meta')
+        """
+        return _moved(self, device)
 
 
 class Windows(NamedTuple):
@@ -69,3 +97,20 @@ class Windows(NamedTuple):
         """True at column 0 and after each episode's end: where a recurrent state starts anew."""
         ended = self.terminated | self.truncated
         return torch.cat([torch.ones_like(ended[:, :1]), ended[:, :-1]], 1)
+
+    def to(self, device: torch.device | str | int) -> "Windows":
+        """Move the batch. From the host to a GPU that is one transfer, which nothing waits for.
+
+        Args:
+            device: Where to.
+
+        Returns:
+            The same fields there.
+
+        Example:
+            >>> buffer = tritonops.data.ReplayBuffer(8)
+            >>> buffer.add([[0.0]], [1], 1.0, [[1.0]], False, False)
+            >>> buffer.sample_windows(2, 3).to("meta").obs.device
+            device(type='meta')
+        """
+        return _moved(self, device)

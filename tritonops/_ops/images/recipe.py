@@ -44,8 +44,7 @@ class Recipe(NamedTuple):
         if self.augment or (convert := self.convert) is None:
             return self.augment is None
         beyond = convert.size or convert.pixel_format or convert.channel_dim is not None
-        beyond = beyond or statistics_of([convert])
-        return convert.dtype.is_floating_point and not beyond
+        return convert.dtype.is_floating_point and not (beyond or statistics_of([convert]))
 
     @property
     def counts(self) -> tuple[int, int]:

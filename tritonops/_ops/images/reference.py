@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -36,7 +36,7 @@ def apply_recipe(
     if convert:
         vary = None
         if augment and (augment.scale or changes_colour(augment)):
-            bits = more_bits(augment, key, positions, stream)
+            bits = more_bits(augment, cast(Tensor, key), positions, stream)
             vary = partial(_varied, convert, augment, bits, batch.dtype, on_host)
         batch = arranged(batch, convert, vary)
     if augment and augment.crop and key is None:

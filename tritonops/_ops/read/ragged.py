@@ -25,6 +25,7 @@ from tritonops._ops.copy.row_index import check_below, select_rows, torch_index
 from tritonops._ops.images.job import RaggedJob, Selection
 from tritonops._ops.images.recipe import Recipe
 from tritonops._ops.images.reference import apply_recipe
+from tritonops._ops.read.around import Around
 from tritonops._ops.read.field import Field
 from tritonops._ops.read.ragged_on_cpu import can_pad, padder
 from tritonops._runtime.call import Call, TorchStep
@@ -82,6 +83,26 @@ class Ragged(Field):
     def lengths(self) -> Tensor:
         """The steps in each row, as a `LengthSampler` takes them."""
         return self.tensors[0].diff()[:, 0]
+
+    def around(self, offsets: Any) -> Field:
+        """A field with a row for each step, which holds the steps at these offsets from it.
+
+        Nothing is written out: it takes 12 bytes a step. `Convert` and `Augment` treat each step
+        as a sample, and the steps of a row share their random draws.
+
+        Args:
+            offsets: Whole numbers, such as `range(16)` for a chunk of actions.
+
+        Returns:
+            A field that comes as `Padded`. Outside a step's own row of this `Ragged`, which is its
+            episode, the nearest step repeats and `mask` is false.
+
+        Example:
+            >>> chunks = tritonops.data.Ragged(torch.tensor([5, 6, 7]), [2, 1]).around([0, 1])
+            >>> next(iter(tritonops.data.DeviceDataLoader(chunks, 3))).values.tolist()
+            [[5, 6], [6, 6], [7, 7]]
+        """
+        return Around(self.tensors[1], self.lengths, offsets)
 
     def _batched(self, way: Pad | Pack) -> Field:
         if isinstance(way, Pack):

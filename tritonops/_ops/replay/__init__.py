@@ -4,4 +4,5 @@ state.py                     the buffer's state, and fields.py its stores
 writing.py, sampling.py      the operators
 reference.py, on_cpu.py      what they do in plain torch, and quicker in NumPy
 add/, extend/, draw/         their plans and kernels
+keys/                        the operators that give keys, or overwrite steps by them
 """

@@ -6,22 +6,19 @@ freely, so bad ones raise. As there, a call computes first and then makes one `c
 
 import struct
 from collections.abc import Sequence
-from itertools import repeat
 from operator import setitem
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tritonops._core.arrays import dense_view, numpy_view
+from tritonops._core.arrays import numpy_view
 from tritonops._core.layout import Layout
-from tritonops._ops.replay.draw.runs_on_cpu import descend_to_old
-from tritonops._ops.replay.fields import NEXT_OBS, OBS, Source, decode_stacks, homes, infinity_bits
+from tritonops._ops.replay.fields import decode_stacks, homes, infinity_bits
 from tritonops._ops.replay.state import (
     ADDED,
     CURSORS,
-    EMPTY,
     GREATEST_PRIORITY,
     KEEP,
     LEAST_PRIORITY,
@@ -32,11 +29,9 @@ from tritonops._ops.replay.state import (
     TRUNCATED,
     Ledger,
     NotAStackError,
-    Request,
-    no_run,
+    find,
     sizes_of,
 )
-from tritonops._ops.sampling.random import TICK, random_bits, signed, stream_key
 from tritonops._ops.sampling.sum_tree import Writes
 from tritonops._ops.sampling.sum_tree_on_cpu import HostTree
 from tritonops._runtime.atomic import commit
@@ -46,9 +41,6 @@ Arrays = Sequence[Array]
 Tensors = Sequence[Tensor]
 
 _ONE_ENV = struct.Struct(f"{CURSORS}q")
-_IS_TERMINATED, _IS_TRUNCATED = (np.arange(4) & bit != 0 for bit in (TERMINATED, TRUNCATED))
-_DRAWN_DTYPES = list(map(np.dtype, ["i8", "f4", "f4", "f4", "?", "?", "?"]))  # from `key` on
-_CALLS_AHEAD, _MOST_DRAWS_AHEAD = 16, 1024
 _address = Tensor.data_ptr
 
 
@@ -88,30 +80,6 @@ def check_priorities(priorities: Tensor) -> Array:
     return values
 
 
-class _Ranks:
-    """Random numbers of 63 bits for uniform draws.
-
-    Short vectors cost by the operation and not by the element, so calls that repeat one batch size
-    have theirs made together.
-    """
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._ahead: dict[tuple[int, int, int], Array] = {}
-
-    def take(self, seed: int, clock: int, count: int) -> Array:
-        bits = self._ahead.pop((seed, clock, count), None)
-        if bits is not None:
-            return bits
-        calls = _CALLS_AHEAD if count == self._count and count <= _MOST_DRAWS_AHEAD else 1
-        clocks = range(clock, clock + calls * TICK, TICK)
-        keys = np.array([[stream_key(seed, each)] for each in clocks])
-        bits = random_bits(keys, np.arange(count)[None].repeat(calls, 0)) & (2**63 - 1)
-        self._count = count
-        self._ahead = {(seed, each, count): line for each, line in zip(clocks[1:], bits[1:])}
-        return bits[0]
-
-
 class HostBuffer:
     """Views of a buffer's tensors. They keep no memory alive: ask `views` before each use."""
 
@@ -128,7 +96,6 @@ class HostBuffer:
         self._depths = [stack.frames for stack in self._stacks]
         self._cells = Ledger(*(array.data for array in self._ledger))  # quicker for one number
         self._envs, self._ranges = np.arange(sizes.envs), list(map(np.arange, self._depths))
-        self._ranks = _Ranks()
         # Takes arrays: values in their stores' dtypes, and the reward, both flags and any `keep`.
         self.add = self._add_one if sizes.envs == 1 else self._add_many
         self._joined = [i for i, stack in enumerate(self._stacks) if stack.joined]
@@ -276,9 +243,7 @@ class HostBuffer:
     def update(self, keys: Tensor, priorities: Tensor, alpha: float) -> None:
         assert self._tree
         cursors, tree, (envs, steps, *_) = self._ledger.cursors, self._ledger.tree, self._sizes
-        values, number = check_priorities(priorities), _numbers(keys) - 1
-        step, env = np.divmod(number, envs)
-        held = (step >= cursors[OLDEST].take(env)) & (step < cursors[ADDED].take(env))
+        values, (number, held) = check_priorities(priorities), find(cursors, _numbers(keys))
         if not held.all():
             number, values = number[held], values[held]
         if len(number):
@@ -286,115 +251,16 @@ class HostBuffer:
             writes = self._tree.assign(number % (envs * steps), leaf)
             commit([*writes, (setitem, tree, -1, max(tree[-1], leaf.max()))])
 
-    def _first_steps(self, seed: int, clock: int, request: Request) -> tuple[Array, Array, Array]:
-        """The keys less one, the rows and the weights of the steps at which draws start."""
-        cursors, envs, steps = self._ledger.cursors, self._sizes.envs, self._sizes.steps
-        held = self._cells.cursors[TOTAL, envs - 1]
-        if request.across:
-            late = request.reach - 1  # so many steps of each environment start no window
-            totals = np.maximum(cursors[ADDED] - cursors[OLDEST] - late, 0).cumsum()
-            held = totals[-1]
-        if not held:
-            raise ValueError(no_run(request.reach) if request.across else EMPTY)
-        if self._tree:
-            key = stream_key(seed, clock)
-            if request.across:
-                row = descend_to_old(self._ledger, self._sizes, key, request.draws, late)
-            else:
-                row = self._tree.descend(key, request.draws)
-            chance = self._tree.nodes.take(row)
-            beta = request.beta if request.beta_tensor is None else request.beta_tensor.item()
-            newest = (cursors[ADDED] - 1) * envs + self._envs
-            newest = newest.take(row % envs) if envs > 1 else newest
-            number = newest - (newest - row) % (envs * steps)
-            return number, row, (chance.min() / chance) ** beta
-        rank = self._ranks.take(seed, clock, request.draws) % held
-        if envs == 1:
-            number = rank + self._cells.cursors[OLDEST, 0]
-        elif request.across:
-            env = totals.searchsorted(rank, "right")
-            number = (rank + (cursors[ADDED] - late - totals).take(env)) * envs + env
-        else:
-            if held == envs * steps:
-                env, rank = np.divmod(rank, steps)
-                rank += cursors[OLDEST].take(env)
-            else:
-                env = cursors[TOTAL].searchsorted(rank, "right")
-                rank += (cursors[ADDED] - cursors[TOTAL]).take(env)
-            number = rank * envs + env
-        return number, number % (envs * steps), 1
 
-    def draw(self, drawn: Tensors, state: Tensor, request: Request) -> tuple[Arrays, Array]:
-        """Fill new tensors for `Draws` from `key` on, with or without `valid`.
-
-        Returns the rows of each role, and where no step is, or None.
-        """
-        cursors, rewards, flags, starts, _ = self._ledger
-        envs, _, frames, slots, _, _ = self._sizes
-        _, count, reach, windows, gamma, _, _, across = request
-        outs = list(
-            map(dense_view, drawn, repeat((count, reach) if windows else count), _DRAWN_DTYPES)
-        )
-        key, reward, discounts, weights, terminated, truncated = outs[:6]
-        generator = numpy_view(state)
-        seed, clock, _ = generator.tolist()
-        number, row, weight = self._first_steps(seed, clock, request)
-        last, discount, missing = row, gamma, None
-        if reach > 1 or windows:
-            numbers = number + np.arange(0, reach * envs, envs)[:, None]  # a line for each step
-            ahead = numbers % len(rewards)
-            if not across:
-                within = numbers < (cursors[ADDED] * envs).take(number % envs)
-                within[1:] &= np.logical_and.accumulate(flags.take(ahead[:-1]) == 0)
-        if windows:
-            number, row, missing = numbers.T, ahead.T, None if across else ~within.T
-            last = row
-            weight = np.reshape(weight, (-1, 1))
-        if reach > 1 and not windows:
-            powers, taken = gamma ** np.arange(reach + 1.0), within.sum(0)
-            reward[:] = (np.where(within, rewards.take(ahead), 0) * powers[:-1, None]).sum(0)
-            discount, last = powers.take(taken), ahead[taken - 1, np.arange(count)]
-        else:
-            rewards.take(row, 0, reward, "clip")
-        flag = flags.take(last).astype(np.int64)
-        np.add(number, 1, key)
-        _IS_TERMINATED.take(flag, 0, terminated, "clip")
-        _IS_TRUNCATED.take(flag, 0, truncated, "clip")
-        discounts[:] = discount
-        discounts[terminated] = 0
-        weights[:] = weight
-        rows = [row, last, row]
-        if frames:
-            base = row % envs * slots
-            rows[OBS] = first = base + starts.take(row) % slots
-            rows[NEXT_OBS] = (first if last is row else base + starts.take(last) % slots) + 1
-        for valid in outs[6:]:
-            valid.fill(True)
-        if missing is not None:
-            for out in outs:
-                out[missing] = 0
-            missing = missing.reshape(-1)
-        if windows:
-            rows = [line.reshape(-1) for line in rows]
-        generator[1] = signed(clock + TICK)
-        return rows, missing
-
-    def read(self, outs: Tensors, sources: Sequence[Source], rows: Arrays) -> None:
-        """Fill `outs` with rows as they are stored."""
-        for out, source in zip(outs, sources):
-            store, index = self._stores[source.store], rows[source.role]
-            if source.frames > 1:  # frame by frame: `take` would copy an overlapping view
-                index = self._slots(source.store, index)
-            store.take(
-                index, 0, dense_view(out, index.shape + store.shape[1:], store.dtype), "clip"
-            )
+Views = TypeVar("Views", bound=HostBuffer)
 
 
-class KeptViews:
+class KeptViews(Generic[Views]):
     """For a prepared call: gives a `HostBuffer`, which it keeps while the tensors stay in place."""
 
     def __init__(
         self,
+        kind: type[Views],
         ledger: Sequence[Layout],
         stores: Sequence[Layout] = (),
         frames: int = 0,
@@ -403,11 +269,11 @@ class KeptViews:
     ) -> None:
         # Taking each size as an int ties the call to it, so equal addresses mean equal views.
         self._sizes = [int(n) for x in (*ledger, *stores) for n in (*x.shape, *x.strides)]
-        self._options = frames, observations, stacks
-        self._buffer: HostBuffer | None = None
+        self._kind, self._options = kind, (frames, observations, stacks)
+        self._buffer: Views | None = None
 
-    def of(self, ledger: Tensors, stores: Tensors = ()) -> HostBuffer:
+    def of(self, ledger: Tensors, stores: Tensors = ()) -> Views:
         buffer = self._buffer
         if buffer is None or not buffer.views([*ledger, *stores]):
-            buffer = self._buffer = HostBuffer(ledger, stores, *self._options)
+            buffer = self._buffer = self._kind(ledger, stores, *self._options)
         return buffer

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tritonops._ops.casts import to_number
 from tritonops._ops.replay import state as _state
-from tritonops._ops.replay.add.kernel import ADDED, FAULTS, OLDEST
+from tritonops._ops.replay.add.kernel import FAULTS, find
 from tritonops._ops.sampling.sum_tree_kernel import refresh, settle, vote
 
 BAD_PRIORITY = tl.constexpr(_state.BAD_PRIORITY)
@@ -37,17 +37,13 @@ def update_kernel(
     """
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     listed = place < count
-    number = tl.load(keys + place * key_stride, listed, other=0) - 1
+    held, step, env, _ = find(cursors, sizes, keys + place * key_stride, listed)
     priority = tl.load(priorities + place * priority_stride, listed, other=0)
     priority = to_number(priority, PRIORITY).to(tl.float64)
     good = listed & (priority >= 0) & (priority <= GREATEST_PRIORITY)
     tl.atomic_or(state + FAULTS + place * 0, BAD_PRIORITY, listed & ~good, sem="relaxed")
 
-    step, env = number // sizes.envs, number % sizes.envs
-    good &= number >= 0
-    oldest = tl.load(cursors + OLDEST * sizes.envs + env, good, other=0)
-    added = tl.load(cursors + ADDED * sizes.envs + env, good, other=0)
-    good &= (step >= oldest) & (step < added)
+    good &= held
     row = tl.where(good, step % sizes.steps * sizes.envs + env, -1)
     least = tl.full((), LEAST_PRIORITY, tl.float64)
     leaf = tl.exp(alpha * tl.log(tl.where(priority > least, priority, least)))

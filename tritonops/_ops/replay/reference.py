@@ -32,6 +32,7 @@ from tritonops._ops.replay.state import (
     Ledger,
     NotAStackError,
     Request,
+    find,
     ledger_and_state,
     no_run,
     sizes_of,
@@ -204,11 +205,10 @@ def update(tensors: Tensors, state: Tensor, keys: Tensor, priorities: Tensor, al
         return
     ledger = Ledger(*tensors)
     cursors, tree, sizes = ledger.cursors, ledger.tree, sizes_of(ledger)
-    number, priority = keys.reshape(-1) - 1, priorities.reshape(-1).double()
+    (number, held), priority = find(cursors, keys.reshape(-1)), priorities.reshape(-1).double()
     good = (priority >= 0) & (priority <= GREATEST_PRIORITY)
     faults = state[FAULTS] | ~good.all() * BAD_PRIORITY
-    step, env = number // sizes.envs, number % sizes.envs
-    good &= (step >= cursors[OLDEST][env]) & (step < cursors[ADDED][env])
+    good &= held
     leaf = torch.where(good, priority.clamp(min=LEAST_PRIORITY) ** alpha, 0)
     writes = sum_tree.assign(tree, sizes.levels, number % len(ledger.rewards), leaf, good)
     highest = tree[-1].maximum(leaf.max())
@@ -217,6 +217,8 @@ def update(tensors: Tensors, state: Tensor, keys: Tensor, priorities: Tensor, al
 
 def check_enough(tensors: Tensors, request: Request) -> None:
     cursors = Ledger(*tensors).cursors
+    if request.keys is not None:
+        return
     if request.across and (cursors[ADDED] - cursors[OLDEST]).max() < request.reach:
         raise ValueError(no_run(request.reach))
     if not cursors[TOTAL, -1]:
@@ -241,13 +243,22 @@ def _descend_to_old(ledger: Ledger[Tensor], key: Tensor, draws: Tensor, newest: 
 
 def draw(ledger: Ledger[Tensor], state: Tensor, request: Request) -> Draws[Tensor]:
     cursors, rewards, flags, starts, tree = ledger
-    frames, count, reach, windows, gamma, beta_tensor, beta, across = request
+    frames, count, reach, windows, gamma, beta_tensor, beta, across, keys = request
     envs, steps, _, slots, _, levels = sizes_of(ledger, frames)
     newest = reach - 1 if across else 0  # so many steps of each environment start no draw
     totals = (cursors[ADDED] - cursors[OLDEST] - newest).clamp(min=0).cumsum(0)
     key = stream_key(state[0], state[1])
     held, each = totals[-1], torch.arange(count, device=state.device)
-    if len(tree):
+    power = beta if beta_tensor is None else beta_tensor.reshape(())
+    alive, weight = held > 0, rewards.new_ones(count)
+    if keys is not None:
+        number, alive = find(cursors, keys)
+        first, env, alive = number // envs, number % envs, alive[:, None]
+        added = cursors[ADDED][env]
+        if len(tree) and windows:
+            chance = tree[number % len(rewards)]
+            weight = ((chance.min() / chance) ** power).float()
+    elif len(tree):
         if across:
             row = _descend_to_old(ledger, key, each, newest)
         else:
@@ -255,20 +266,18 @@ def draw(ledger: Ledger[Tensor], state: Tensor, request: Request) -> Draws[Tenso
         env, chance = row % envs, tree[row]
         added = cursors[ADDED][env]
         first = added - 1 - (added - 1 - row // envs) % steps
-        power = beta if beta_tensor is None else beta_tensor.reshape(())
         weight = ((chance.min() / chance) ** power).float()
     else:
         rank = (random_bits(key, each) & (2**63 - 1)) % held.clamp(min=1)
         env = torch.searchsorted(totals[:-1], rank, side="right")
         added = cursors[ADDED][env]
         first = added - newest - totals[env] + rank
-        weight = rewards.new_ones(count)
 
     column = torch.arange(reach, device=state.device)
     numbers = (first[:, None] + column) * envs + env[:, None]  # the keys, less one
     ahead = numbers % len(rewards)
     ends = (flags[ahead] != 0) & (not across)
-    within = (held > 0) & (column < (added - first)[:, None]) & (ends.cumsum(1) == ends)
+    within = alive & (column < (added - first)[:, None]) & (ends.cumsum(1) == ends)
     if windows:
         valid, number, row, last = within, numbers, ahead, ahead
         reward, discount, weight = rewards[ahead], rewards.new_full((), gamma), weight[:, None]
@@ -286,7 +295,12 @@ def draw(ledger: Ledger[Tensor], state: Tensor, request: Request) -> Draws[Tenso
     terminated, truncated = flags[last] & TERMINATED != 0, flags[last] & TRUNCATED != 0
     values = (number + 1, reward, ~terminated * discount, weight, terminated, truncated)
     outs = [value.where(valid, value.new_zeros(())) for value in values] + [valid.clone()]
-    drawn = Draws(torch.stack(rows).where(valid, -1).view(3, -1), *outs)
-    faults = state[FAULTS] | (held == 0) * (NO_RUN if across else EMPTY_SAMPLE)
-    state.copy_(torch.stack([state[0], state[1] + TICK, faults]))
+    drawn = Draws(torch.stack(rows).where(valid, -1).flatten(1), *outs)
+    if keys is None:
+        advance(state, (held == 0) * (NO_RUN if across else EMPTY_SAMPLE))
     return drawn
+
+
+def advance(state: Tensor, faults: Tensor | int = 0) -> None:
+    """End a call that has drawn."""
+    state.copy_(torch.stack([state[0], state[1] + TICK, state[FAULTS] | faults]))

@@ -18,7 +18,10 @@ from tritonops._ops.images.reference import apply_recipe
 from tritonops._ops.read.field import Dense
 from tritonops._ops.read.plan import Read, plan_reads, reading_operator, results
 from tritonops._ops.replay import reference
+from tritonops._ops.replay.draw.on_cpu import HostSampler
 from tritonops._ops.replay.fields import REST, sources
+from tritonops._ops.replay.keys.ops import whole_starts
+from tritonops._ops.replay.keys.reference import check_whole
 from tritonops._ops.replay.on_cpu import KeptViews
 from tritonops._ops.replay.state import Draws, Ledger, Request
 from tritonops._ops.sampling.random import take_back
@@ -28,13 +31,14 @@ from tritonops._runtime.library import Composite, Operator
 
 if HAS_TRITON:
     from tritonops._ops.replay.draw.plan import plan_draw
+    from tritonops._ops.replay.keys.plan import plan_whole_starts
 
 Layouts = Sequence[Layout]
 Tensors = list[Tensor]
 
 _REQUEST = (
     "int frames, SymInt count, SymInt reach, bool windows, float gamma, Tensor? beta_tensor, "
-    "float beta, bool across=False"
+    "float beta, bool across=False, Tensor? keys=None"
 )
 
 
@@ -52,8 +56,10 @@ def _plan_draw(call: Call, out: Layouts, ledger: Layouts, state: Layout, *reques
 
 def _draw_on_cpu(
     call: Call, out: Layouts, ledger: Layouts, state: Layout, *request: Any
-) -> tuple[Layout, ...]:
-    views = KeptViews(ledger, (), Request(*request).frames)
+) -> tuple[Layout, ...] | None:
+    if not Request(*request).draws:
+        return None
+    views = KeptViews(HostSampler, ledger, (), Request(*request).frames)
 
     def draw(out: Tensors, ledger: Tensors, state: Tensor, *request: Any) -> None:
         rows = numpy_view(out[0])
@@ -122,11 +128,12 @@ class _Sampling(NamedTuple):
     text: str
     next_obs: bool
     stacks: str
+    whole: bool  # the windows start at keys that `whole_starts` draws
     request: Request
 
     @staticmethod
     def of(args: Sequence[Any]) -> "_Sampling":
-        return _Sampling._make((*args[:8], Request(*args[8:])))
+        return _Sampling._make((*args[:9], Request(*args[9:])))
 
     def reading(self, rows: Any) -> tuple[Any, ...]:
         """The arguments of `_read`. An Augment reads the clock that the draw has just advanced."""
@@ -142,11 +149,17 @@ class _Sampling(NamedTuple):
 
 def _sample(*args: Any) -> tuple[Tensors, Tensors]:
     asked = _Sampling.of(args)
-    drawn = draw_steps(asked.ledger, asked.state, *asked.request)
+    ledger, state, request = asked.ledger, asked.state, asked.request
+    ticked = asked.whole
+    if asked.whole:
+        request = request._replace(keys=whole_starts(ledger, state, request.draws, request.reach))
     try:
+        drawn = draw_steps(ledger, state, *request)
+        ticked = ticked or request.keys is None
         return _read(*asked.reading(drawn[0])), asked.given(drawn)
     except BaseException:
-        take_back(asked.state)
+        if ticked:
+            take_back(state)
         raise
 
 
@@ -156,25 +169,32 @@ def _plan_sample(call: Call, *args: Any) -> tuple[Layouts, Layouts]:
     rows, *drawn = map(call.allocate, [draws.rows, *asked.given(draws)])
     reads = _reads(*asked.reading(rows))
     outs = list(map(call.allocate, results(reads)))
-    if on_host(call.device):
-        call.torch(reference.check_enough, asked.ledger, asked.request)
-    plan_draw(call, Draws(rows, *drawn), Ledger(*asked.ledger), asked.state, asked.request)
+    ledger, request = Ledger(*asked.ledger), asked.request
+    if on_host(call.device) and asked.whole:
+        call.torch(check_whole, asked.ledger, asked.state, request.draws, request.reach)
+    elif on_host(call.device):
+        call.torch(reference.check_enough, asked.ledger, request)
+    if asked.whole:
+        request = request._replace(
+            keys=call.allocate(dense((request.draws,), torch.int64, call.device))
+        )
+        plan_whole_starts(call, request.keys, ledger, asked.state, request.reach)
+    plan_draw(call, Draws(rows, *drawn), ledger, asked.state, request)
     plan_reads(call, outs, reads)
     return outs, drawn
 
 
 def _sample_on_cpu(call: Call, *args: Any) -> TorchStep | None:
     """In NumPy, on views that are kept from call to call."""
-    ledger, state, stores, _, observations, _, next_obs, stacks, request = asked = _Sampling.of(
-        args
-    )
+    asked = _Sampling.of(args)
+    ledger, state, stores, _, observations, _, next_obs, stacks, whole, request = asked
     draws = _draws(call.device, request)
     recipes = [read.recipe for read in _reads(*asked.reading(draws.rows))]
-    if not all(recipe.is_plain for recipe in recipes):
+    if whole or not request.draws or not all(recipe.is_plain for recipe in recipes):
         return None
     converted = [(i, recipe) for i, recipe in enumerate(recipes) if recipe.convert]
     fields = sources(stores, request.frames, observations, next_obs, stacks)
-    views = KeptViews(ledger, stores, request.frames, observations, stacks)
+    views = KeptViews(HostSampler, ledger, stores, request.frames, observations, stacks)
 
     def sample(
         outs: Tensors, drawn: Tensors, ledger: Any, stores: Any, state: Tensor, request: Request
@@ -186,7 +206,8 @@ def _sample_on_cpu(call: Call, *args: Any) -> TorchStep | None:
             for i, recipe in converted:
                 outs[i] = apply_recipe(outs[i], recipe)
         except BaseException:
-            take_back(state)
+            if request.keys is None:
+                take_back(state)
             raise
         for out in outs if missing is not None else ():
             numpy_view(out)[missing] = 0
@@ -200,7 +221,7 @@ def _sample_on_cpu(call: Call, *args: Any) -> TorchStep | None:
 # Gives the fields, with a row for each step of a window, and the draws.
 SAMPLE = Composite(
     "_replay_sample_(Tensor[] ring, Tensor(a!) state, Tensor[] stores, Tensor[]? statistics, "
-    f"int observations, str convert, bool next_obs, str stacks, {_REQUEST}) -> ()",
+    f"int observations, str convert, bool next_obs, str stacks, bool whole, {_REQUEST}) -> ()",
     _sample,
     _plan_sample,
     _sample_on_cpu,

@@ -46,11 +46,10 @@ EMPTY = "cannot sample from an empty buffer; add a step first"
 PRIORITY_RANGE = f"a priority must be from 0 to {GREATEST_PRIORITY:.2g}"
 
 
-def no_run(length: int | str = "as many") -> str:
-    return (
-        f"no environment holds {length} steps as a window across episodes needs; add more steps "
-        "or lower length"
-    )
+def no_run(length: int | str, across: bool = True, whole: bool = False) -> str:
+    causes = [f"no environment holds {length} steps as a window across episodes needs"] * across
+    causes += [f"no episode holds {length} steps as a whole window needs"] * whole
+    return ", or ".join(causes) + "; add more steps or lower length"
 
 
 def stack_fault(field: int) -> int:
@@ -70,7 +69,8 @@ class NotAStackError(ValueError):
 
 def describe_faults(faults: int, names: Sequence[str]) -> str:
     """`names` are those of the fields of `obs`."""
-    causes = [(BAD_PRIORITY, PRIORITY_RANGE), (EMPTY_SAMPLE, EMPTY), (NO_RUN, no_run())]
+    causes = [(BAD_PRIORITY, PRIORITY_RANGE), (EMPTY_SAMPLE, EMPTY)]
+    causes += [(NO_RUN, no_run("as many", whole=True))]
     causes += [(stack_fault(field), not_a_stack(name)) for field, name in enumerate(names)]
     return "; and ".join(cause for bit, cause in causes if faults & bit)
 
@@ -140,6 +140,7 @@ class Request(NamedTuple):
     beta_tensor: Any
     beta: float  # unless there is a tensor
     across: bool = False  # windows pass the ends of episodes, and start only where they fit whole
+    keys: Any = None  # a vector of steps to start at. Then nothing is random, and no clock moves.
 
 
 class Draws(NamedTuple, Generic[T]):
@@ -153,3 +154,11 @@ class Draws(NamedTuple, Generic[T]):
     terminated: T
     truncated: T
     valid: Any = None  # a T, which sampling leaves out for transitions
+
+
+def find(cursors: Any, keys: Any) -> tuple[Any, Any]:
+    """The keys less one, with 0 for stale ones, and which are held. For tensors or arrays."""
+    number, envs = keys - 1, cursors.shape[1]
+    step, env = number // envs, number % envs
+    held = (step >= cursors[OLDEST][env]) & (step < cursors[ADDED][env])
+    return number * held, held

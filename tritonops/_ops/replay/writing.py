@@ -5,6 +5,7 @@ A vector with a number for each environment or key may have further dims of size
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tritonops._core.layout import Layout, is_contiguous
@@ -13,8 +14,9 @@ from tritonops._ops.replay import reference
 from tritonops._ops.replay.extend import on_cpu as extend_on_cpu
 from tritonops._ops.replay.extend import reference as extend_reference
 from tritonops._ops.replay.fields import OBS, Stack, decode_stacks, homes
-from tritonops._ops.replay.on_cpu import KeptViews, check_priorities
-from tritonops._ops.replay.state import Ledger, ledger_and_state
+from tritonops._ops.replay.on_cpu import HostBuffer, KeptViews, check_priorities
+from tritonops._ops.replay.state import ADDED, OLDEST, Ledger, ledger_and_state
+from tritonops._runtime.atomic import commit
 from tritonops._runtime.backend import HAS_TRITON
 from tritonops._runtime.call import Call, TorchStep
 from tritonops._runtime.library import Operator
@@ -104,7 +106,7 @@ def _add_on_cpu(
     step: Layouts,
     *rest: Any,
 ) -> TorchStep:
-    views = KeptViews(ledger, stores, *rest)
+    views = KeptViews(HostBuffer, ledger, stores, *rest)
 
     def add(ledger: Tensors, stores: Tensors, values: Tensors, step: Tensors) -> None:
         views.of(ledger, stores).add_tensors(values, step)
@@ -153,7 +155,7 @@ END_EPISODES = Operator(
 
 
 def _update_on_cpu(call: Call, _: None, ledger: Layouts, state: Layout, *rest: Any) -> TorchStep:
-    views = KeptViews(ledger)
+    views = KeptViews(HostBuffer, ledger)
     return call.torch(lambda ledger, *args: views.of(ledger).update(*args), ledger, *rest)
 
 
@@ -166,3 +168,12 @@ UPDATE = Operator(
     on_cpu=_update_on_cpu,
     check_values=lambda ledger, state, keys, priorities, alpha: check_priorities(priorities),
 )
+
+
+def forget(tensors: Tensors) -> None:
+    """Drop all steps. Their numbers go on, so that no key is ever given twice."""
+    cursors, _, flags, _, tree = tensors
+    cleared = torch.zeros_like(cursors)
+    cleared[ADDED] = cleared[OLDEST] = cursors[ADDED]
+    writes = [(Tensor.zero_, flags), (Tensor.zero_, tree), (Tensor.fill_, tree[-1:], 1)]
+    commit([*writes, (Tensor.copy_, cursors, cleared)])

@@ -125,6 +125,8 @@ def _with_ways(data: Fields, ragged: Any) -> Fields:
         ways = option_per_field(ragged, data, (Pad, Pack), "ragged")
     fields = list(data.values)
     for i, (name, field, way) in enumerate(zip(data.names, fields, ways)):
+        if way and not isinstance(field, (Ragged, Dense)):
+            raise ValueError(f"ragged names {name}, whose rows can be neither padded nor packed")
         if way:
             rows = (
                 field if isinstance(field, Ragged) else Ragged(*joined_rows(field.tensors[0], name))

@@ -37,6 +37,8 @@ class Concat:
     """
 
     device = torch.device("cpu")
+    parts: list[Tensor]
+    _lengths: list[Tensor]
 
     def __init__(self, parts: Sequence[Any]) -> None:
         if not isinstance(parts, (list, tuple)) or not parts:

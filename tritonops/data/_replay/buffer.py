@@ -8,22 +8,19 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tritonops._checkpoint.owners import owned
-from tritonops._core.checks import bounded, check_storage, warn_of_no_effect, whole_number
-from tritonops._ops.replay.on_cpu import check_priorities
+from tritonops._core.checks import bounded, warn_of_no_effect, whole_number
 from tritonops._ops.replay.state import (
-    EMPTY,
     FAULTS,
     TOTAL,
     Ledger,
     NotAStackError,
-    Request,
     describe_faults,
 )
+from tritonops._ops.replay.writing import forget
 from tritonops._ops.sampling.random import resolve_seed
 from tritonops._runtime.atomic import commit
 from tritonops._runtime.backend import on_host
 from tritonops._runtime.internals import mark_static
-from tritonops._runtime.prepared import MISS
 from tritonops._runtime.upload import upload, upload_all
 from tritonops._tensors.foreign import readable, reading
 from tritonops._tensors.lasting import lasting_copy
@@ -32,12 +29,11 @@ from tritonops.data._released import buffer_pickle
 from tritonops.data._replay import inputs
 from tritonops.data._replay.calls import BufferCalls
 from tritonops.data._replay.inputs import Lead
+from tritonops.data._replay.keys import KeyCalls
 from tritonops.data._replay.state import flattened, make_state, read_header, restoring
 from tritonops.data._replay.storage import Options, Storage
-from tritonops.data._replay_batches import Transitions, Windows
 
 _CPU = torch.device("cpu")
-_MOST_BETA = 4
 _ONLY_AT_FIRST = ("share_next_obs", "frame_stack", "priority_alpha", "convert", "augment", "seed")
 _PICKLED = ("device", "frame_stack", "convert", "augment", "state")  # less their underscore
 
@@ -47,7 +43,7 @@ def _cannot_raise(device: torch.device) -> bool:
     return device.type != "meta" and not on_host(device)
 
 
-class ReplayBuffer:
+class ReplayBuffer(KeyCalls):
     """Holds the latest steps of each environment on one device, and samples them there.
 
     Shapes and dtypes come from the first step. After it, no call waits for the GPU unless it says
@@ -111,8 +107,7 @@ class ReplayBuffer:
         self._device = None if device is None else torch.device(device)
         self._convert, self._augment = map(copied_nest, (convert, augment))
         self._state = torch.tensor([resolve_seed(seed), 0, 0], device="cpu")
-        self._storage: Storage | None = None
-        self._calls: BufferCalls | None = None
+        self._storage, self._calls = None, None
         self._resumed = False  # the steps are where a saved state was, and none has come since
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -259,103 +254,20 @@ class ReplayBuffer:
                 uploaded = upload(flags[0], self._storage.device, "mask") if flags else None
                 self._calls.end_episodes.call(self._storage.ledger, uploaded)
 
-    def sample(self, batch_size: int, *, beta: float | Tensor = 0.4) -> Transitions:
-        """Draw n-step transitions with replacement, uniformly or by priority.
+    def clear(self) -> None:
+        """Forget all steps and the highest priority. Memory, graphs and compiled code stay valid.
 
-        Args:
-            batch_size: How many.
-            beta: The power of the importance weights, from 0 to 4. A tensor is read at each call.
-
-        Returns:
-            `Transitions`, on the buffer's device.
+        Keys from before are stale. The draws go on, and do not start again.
 
         Example:
             >>> buffer = tritonops.data.ReplayBuffer(8)
             >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
-            >>> buffer.sample(3).reward
-            tensor([2., 2., 2.])
+            >>> buffer.clear()
+            >>> len(buffer)
+            0
         """
-        calls, (fields, drawn) = self._draw(batch_size, self.n_step, False, beta, False, True)
-        obs, next_obs, action, extras = (*fields, {}) if calls.flat else calls.nests(fields)
-        key, reward, discount, weight, terminated, truncated = drawn
-        return Transitions(
-            obs, action, reward, next_obs, terminated, truncated, discount, weight, key, extras
-        )
-
-    def sample_windows(
-        self,
-        batch_size: int,
-        length: int,
-        *,
-        beta: float | Tensor = 0.4,
-        across_episodes: bool = False,
-        next_obs: bool = True,
-    ) -> Windows:
-        """Draw runs of single steps, which stop at an episode's end or the newest step.
-
-        Args:
-            batch_size: How many. They start where `sample` would.
-            length: The steps in each.
-            beta: As in `sample`.
-            across_episodes: Draw only whole runs, which go on past the ends of episodes. Some
-                environment must hold `length` steps.
-            next_obs: False leaves that field out, and saves reading it.
-
-        Returns:
-            `Windows`, whose fields have the leading dims `(batch_size, length)`.
-
-        Example:
-            >>> buffer = tritonops.data.ReplayBuffer(8)
-            >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
-            >>> buffer.sample_windows(1, 3).reward
-            tensor([[2., 0., 0.]])
-        """
-        length = whole_number("length", length, 1)
-        if across_episodes and length > self._options.steps:
-            raise ValueError(
-                f"length is {length}, but an environment holds at most {self._options.steps} "
-                "steps; lower it or raise capacity"
-            )
-        across, next_obs = bool(across_episodes) and length > 1, bool(next_obs)
-        calls, (fields, drawn) = self._draw(batch_size, length, True, beta, across, next_obs)
-        key, reward, discount, weight, terminated, truncated, valid = drawn
-        fields = [torch.unflatten(field, 0, key.shape) for field in fields]
-        obs, after, action, extras = calls.nests(fields, next_obs)
-        numbers = (terminated, truncated, discount, weight, key)
-        return Windows(obs, action, reward, after, *numbers, extras, valid)
-
-    def update_priorities(self, key: Any, priorities: Any) -> None:
-        """Set sampled steps' priorities. Of equal keys the last wins; stale ones are ignored.
-
-        Args:
-            key: The `key` of a batch.
-            priorities: A number that is not negative for each key, such as the TD error's size.
-
-        Example:
-            >>> buffer = tritonops.data.ReplayBuffer(8, priority_alpha=0.6)
-            >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
-            >>> buffer.update_priorities(buffer.sample(2).key, [0.5, 3.0])
-        """
-        storage, calls, alpha = self._storage, self._calls, self._options.priority_alpha
-        if alpha is None:
-            raise ValueError("this buffer has no priorities; make it with priority_alpha")
-        if storage and calls and type(priorities) is Tensor:
-            values = priorities.detach() if priorities.requires_grad else priorities
-            if calls.update.attempt(storage.ledger, self._state, key, values, alpha) is not MISS:
-                return
-        keys, values = inputs.vector(key, "key"), inputs.vector(priorities, "priorities")
-        if keys.dtype != torch.int64:
-            raise TypeError(f"key is {keys.dtype}; give the int64 keys of a batch")
-        if keys.shape[0] != values.shape[0]:
-            raise ValueError(f"priorities has {len(values)} values for {len(keys)} keys")
-        if not (storage and calls):
-            return
-        if not self._state.is_cpu and not is_compiling() and on_host(values.device):
-            check_storage("priorities", values)
-            check_priorities(values)
-        with reading([key, priorities], [keys, values]):
-            uploaded = upload_all([keys, values], storage.device, "key or priorities")
-            calls.update.call(storage.ledger, self._state, *uploaded, alpha)
+        if self._storage:
+            forget(self._storage.ledger)
 
     def check(self) -> None:
         """Raise `ValueError` if the GPU has met a bad value since the last check. Waits.
@@ -481,20 +393,3 @@ class ReplayBuffer:
             commit(self._becoming(storage, state, calls, False))
         elif self._resumed:
             self._resumed = False
-
-    def _draw(
-        self, count: int, reach: int, windows: bool, beta: Any, across: bool, next_obs: bool
-    ) -> tuple[BufferCalls, Any]:
-        storage, calls, tensor = self._storage, self._calls, None
-        if type(count) is not int or not 0 < count <= 2**30:
-            count = whole_number("batch_size", count, 1, 2**30)
-        if storage is None or calls is None:
-            raise ValueError(EMPTY)
-        if type(beta) is not float or not 0 <= beta <= _MOST_BETA:
-            if isinstance(beta, Tensor):
-                tensor, beta = inputs.beta_on(storage.device, beta), 0
-            beta = bounded("beta", beta, _MOST_BETA)
-        request = Request(
-            self._options.frames, count, reach, windows, self.gamma, tensor, beta, across
-        )
-        return calls, calls.sample(request, next_obs)

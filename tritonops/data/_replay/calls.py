@@ -17,6 +17,7 @@ from tritonops._core.layout import dense
 from tritonops._ops.images.recipe import statistics_on
 from tritonops._ops.replay import reference
 from tritonops._ops.replay.extend import reference as extend_reference
+from tritonops._ops.replay.keys.ops import FUTURE_KEYS, OVERWRITE
 from tritonops._ops.replay.on_cpu import HostBuffer
 from tritonops._ops.replay.sampling import SAMPLE
 from tritonops._ops.replay.state import Request
@@ -55,6 +56,7 @@ class BufferCalls:
         self._adds, self._routes = ADD.prepared(), list[_Route]()
         self._state, self._sample = state, SAMPLE.prepared().call
         self.update, self.end_episodes = UPDATE.prepared(), END_EPISODES.prepared()
+        self.future_keys, self.overwrite = FUTURE_KEYS.prepared(), OVERWRITE.prepared()
         groups = storage.groups
         self.flat = not (storage.has_extras or any(group.paths[0] for group in groups))
         self._pickers = list(map(_picker, groups))
@@ -63,11 +65,14 @@ class BufferCalls:
             (builder(group.structure), group.structure, *span) for group, span in zip(groups, spans)
         ]
 
-    def sample(self, request: Request, next_obs: bool) -> tuple[list[Tensor], list[Tensor]]:
-        """The fields' rows, and the `Draws` from `key` on."""
+    def sample(
+        self, request: Request, next_obs: bool, whole: bool = False
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The fields' rows, and the `Draws` from `key` on. Given keys are read with no Augment."""
         storage = self._storage
         means = storage.statistics and statistics_on(storage.device, storage.statistics)
-        fields = storage.observations, storage.convert, next_obs, storage.stacks
+        recipes = storage.convert if request.keys is None else storage.only_convert
+        fields = storage.observations, recipes, next_obs, storage.stacks, whole
         return self._sample(storage.ledger, self._state, storage.stores, means, *fields, *request)
 
     def nests(self, fields: list[Any], next_obs: bool = True) -> list[Any]:

@@ -48,6 +48,13 @@ def vector(value: Any, name: str) -> Tensor:
     return tensor if tensor.dim() and tensor.shape[0] == tensor.numel() else tensor.reshape(-1)
 
 
+def keys_of(key: Any) -> Tensor:
+    keys = readable(key, "key")
+    if keys.dtype != torch.int64 and keys.numel():
+        raise TypeError(f"key is {keys.dtype}; give the int64 keys of a batch")
+    return keys.long()
+
+
 def per_env(value: Any, name: str, envs: int) -> Tensor:
     tensor = vector(value, name)
     if tensor.shape[0] != envs:

@@ -190,7 +190,7 @@ def _check_cursors(cursors: Tensor, steps: int) -> None:
     held = added - oldest
     if not (
         ((cursors >= 0) & (cursors < 2**61 // len(added))).all()
-        and ((held <= steps) & (held >= added.sign()) & (running <= held.sign())).all()
+        and ((held <= steps) & (held >= 0) & (running <= held.sign())).all()
         and held.cumsum(0).equal(total)
     ):
         raise _damaged("cursors")
@@ -213,7 +213,7 @@ def _check_ledger(ledger: Ledger[Tensor], frames: int) -> None:
         inside = (starts >= (frame - slots).clamp(min=0)) & (starts < frame - frames)
         if not (
             ((inside & (starts % slots + frames < slots)) | (age >= held)).all()
-            and frame.equal(torch.where(added > 0, newest + frames + 1, 0))
+            and frame.equal(torch.where(held > 0, newest + frames + 1, 0))
         ):
             raise _damaged("starts of observations")
     if len(tree):

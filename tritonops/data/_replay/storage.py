@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -127,6 +128,7 @@ class Storage:
         stacks = [_stack(name, x[0], n or 1) for name, x, n in zip(self.names, self.models, depths)]
         self.stacks = encode_stacks(stacks) if options.frames else ""
         self.convert = encode_recipes(converts, augments)
+        self.only_convert = encode_recipes(converts, [None] * len(converts))
         self.statistics, self.device = statistics_of(converts) or None, device
         if tensors is None:
             tensors = _allocate([*ledger_layouts(options, device), *self.store_layouts(options)])
@@ -197,6 +199,27 @@ class Storage:
             tensor = tensor[:, None] if len(lead) == 1 else tensor
             tensors.append(tensor.detach() if tensor.requires_grad else tensor)
         return tensors
+
+    def extras_for(self, extras: Any, lead: tuple[int, ...]) -> tuple[list[Tensor], list[Any]]:
+        """The stores of some of the extras, and the values for them, with these leading dims."""
+        fields, known = flatten(extras, "extras"), self.groups[-1].paths * self.has_extras
+        places = {self.names[-i]: -i for i in range(1, len(known) + 1)}
+        stores, values = [], []
+        for name, value in zip(fields.names, fields.values):
+            if name not in places:
+                raise ValueError(f"{name} is not among the buffer's extras, {sorted(places)}")
+            store, tensor = self.stores[places[name]], readable(value, name)
+            wanted = (*lead, *store.shape[1:])
+            if tensor.shape != wanted or not (
+                tensor.dtype == store.dtype or _fits(tensor.dtype, store.dtype)
+            ):
+                raise ValueError(
+                    f"{name} is {describe(tensor)}; for these keys give {store.dtype} of shape "
+                    f"{wanted}"
+                )
+            stores.append(store)
+            values.append(tensor.detach().reshape(prod(lead), *store.shape[1:]))
+        return stores, values
 
     def is_like(self, example: dict[str, Any]) -> bool:
         """Whether `example` would make the same fields."""

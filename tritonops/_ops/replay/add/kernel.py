@@ -26,6 +26,17 @@ DROPS_AT_ONCE = tl.constexpr(5)
 
 
 @triton.jit
+def find(cursors: tl.tensor, sizes: tl.tuple, keys: tl.tensor, listed: tl.tensor) -> tl.tuple:
+    """For pointers to keys: which are held, their steps and environments or 0, and ADDED there."""
+    number = tl.load(keys, listed, other=0) - 1
+    held = number >= 0
+    step, env = number // sizes.envs, tl.where(held, number % sizes.envs, 0)
+    added = tl.load(cursors + ADDED * sizes.envs + env)
+    held &= (step >= tl.load(cursors + OLDEST * sizes.envs + env)) & (step < added)
+    return held, tl.where(held, step, 0), env, added
+
+
+@triton.jit
 def is_set(flag: tl.tensor, listed: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     return listed & ~(to_number(tl.load(flag, listed, other=0), ELEMENT) == 0)
 

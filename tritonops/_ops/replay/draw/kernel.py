@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tritonops._ops.casts import to_number
 from tritonops._ops.replay import state as _state
-from tritonops._ops.replay.add.kernel import ADDED, FAULTS, TERMINATED, TRUNCATED
+from tritonops._ops.replay.add.kernel import ADDED, FAULTS, TERMINATED, TRUNCATED, find
 from tritonops._ops.replay.draw.runs_kernel import descend_to_old
 from tritonops._ops.sampling.random_kernel import next_key, random_bits
 from tritonops._ops.sampling.sum_tree_kernel import descend
@@ -21,6 +21,8 @@ def draw_kernel(
     ledger: tl.tuple,
     state: tl.tensor,
     sizes: tl.tuple,
+    keys: tl.tensor,
+    key_stride: tl.tensor,
     totals: tl.tensor,
     sums: tl.tensor,
     sum_levels: tl.tuple,
@@ -30,7 +32,7 @@ def draw_kernel(
     gamma: tl.tensor,
     JOB: tl.constexpr,
 ) -> None:
-    """One program draws a block of steps, and follows each for up to `reach` steps.
+    """One program draws a block of steps, or finds their `keys`, and follows each for `reach`.
 
     These become one n-step transition, or with `JOB.windows` a window of single steps. With
     priorities, `chances` gets each draw's leaf, and after all those the least of each program.
@@ -38,19 +40,21 @@ def draw_kernel(
     """
     cursors, rewards, flags, starts, tree = ledger
     draw = tl.program_id(0).to(tl.int64) * JOB.block + tl.arange(0, JOB.block)
-    held = tl.load(totals + sizes.envs - 1)
-    key = next_key(state)
     listed = draw < count
-    if JOB.prioritised:
+    if not JOB.keyed:
+        held = tl.load(totals + sizes.envs - 1)
+        key = next_key(state)
+    if JOB.keyed:
+        alive, step, env, added = find(cursors, sizes, keys + draw * key_stride, listed)
+        if JOB.prioritised:
+            chance = tl.load(tree + step % sizes.steps * sizes.envs + env)
+    elif JOB.prioritised:
         if JOB.across:
             row, chance = descend_to_old(ledger, sizes, sums, sum_levels, key, draw, reach - 1)
             held = (tl.max(chance, 0) > 0).to(tl.int64)
         else:
             row = descend(tree, sizes.levels, key, draw)
             chance = tl.load(tree + row, row < sizes.levels[1], other=0)
-        tl.store(chances + draw, chance, listed)
-        least = tl.min(tl.where(listed, chance, float("inf")), 0)
-        tl.store(chances + count + tl.program_id(0), least)
         env = row % sizes.envs
         added = tl.load(cursors + ADDED * sizes.envs + env)
         step = added - 1 - (added - 1 - row // sizes.envs + sizes.steps) % sizes.steps
@@ -66,9 +70,14 @@ def draw_kernel(
         step = added - tl.load(totals + env) + rank
         if JOB.across:
             step -= reach - 1
-    if held == 0:
-        tl.atomic_or(state + FAULTS, NO_RUN if JOB.across else EMPTY_SAMPLE, sem="relaxed")
-    alive = listed & (held > 0)
+    if JOB.prioritised:
+        tl.store(chances + draw, chance, listed)
+        least = tl.min(tl.where(listed, chance, float("inf")), 0)
+        tl.store(chances + count + tl.program_id(0), least)
+    if not JOB.keyed:
+        if held == 0:
+            tl.atomic_or(state + FAULTS, NO_RUN if JOB.across else EMPTY_SAMPLE, sem="relaxed")
+        alive = listed & (held > 0)
 
     if JOB.windows:
         done = reach * 0

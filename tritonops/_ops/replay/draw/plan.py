@@ -29,6 +29,7 @@ class DrawJob:
     prioritised: bool
     windows: bool
     across: bool
+    keyed: bool
     block: int
     columns: int  # steps of a window or of a transition that are loaded together
 
@@ -61,8 +62,8 @@ def plan_draw(
     call: Call, out: Draws[Any], ledger: Ledger[Layout], state: Layout, request: Request
 ) -> None:
     """One launch that draws, and with priorities one that scales weights. `valid` may be None."""
-    frames, count, reach, windows, gamma, beta_tensor, beta, across = request
-    sizes, prioritised = sizes_of(ledger, frames), ledger.tree.numel > 0
+    frames, count, reach, windows, gamma, beta_tensor, beta, across, keys = request
+    sizes, prioritised = sizes_of(ledger, frames), ledger.tree.numel > 0 and (windows or not keys)
     totals, sums = ledger.cursors.select(0, TOTAL), None
     if across and prioritised:
         sums = _plan_old_sums(call, ledger, sizes, reach - 1)
@@ -87,6 +88,8 @@ def plan_draw(
         ledger=pointers(ledger),
         state=pointer(state),
         sizes=sizes,
+        keys=pointer(keys, "int64"),
+        key_stride=keys.strides[0] if keys else 0,
         totals=pointer(totals),
         sums=pointer(sums, "fp64"),
         sum_levels=upper_levels(sizes.levels) if sums else (0,),
@@ -94,7 +97,7 @@ def plan_draw(
         count=count,
         reach=reach,
         gamma=gamma,
-        JOB=DrawJob(frames > 0, prioritised, windows, across, block, columns),
+        JOB=DrawJob(frames > 0, prioritised, windows, across, bool(keys), block, columns),
     )
     if prioritised:
         length = reach if windows else 1

@@ -1,0 +1,56 @@
+"""`Ragged.around`: the steps near each step, within its episode."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import DEVICE, assert_same
+from tritonops import Augment, Convert
+from tritonops.data import DeviceDataLoader, Pad, Ragged
+
+LENGTHS = [3, 0, 1, 9, 4]
+STEPS = torch.arange(17 * 24).view(17, 2, 3, 4).short()
+
+
+def expected(rows, offsets):
+    ends = np.repeat(np.cumsum(LENGTHS), LENGTHS)[rows, None]
+    firsts, wanted = ends - np.repeat(LENGTHS, LENGTHS)[rows, None], np.add.outer(rows, offsets)
+    nearest = wanted.clip(firsts, ends - 1)
+    mask = torch.from_numpy(nearest == wanted)
+    return STEPS[nearest], mask, mask.sum(1)
+
+
+def loader_of(offsets, *args, **options):
+    data = Ragged(STEPS, LENGTHS).around(offsets), np.arange(17)
+    return DeviceDataLoader(data, *args, device=DEVICE, seed=0, **options)
+
+
+@pytest.mark.parametrize("offsets", [range(-1, 40), np.array([5, 2, 2]), [-3]], ids=len)
+@pytest.mark.parametrize("options", [{}, {"indices": [16, 0, 3]}, {"resident": False}], ids=str)
+def test_batches(backend, offsets, options):
+    loader = pickle.loads(pickle.dumps(loader_of(offsets, 9, True, **options)))
+    for chunks, rows in loader:
+        assert_same(chunks, expected(rows.tolist(), offsets))
+
+
+def test_the_steps_of_a_row_share_their_draw_in_epochs_and_streams(backend):
+    options = {"convert": (Convert(scale=2), None), "augment": (Augment(flip=True), None)}
+    loader = loader_of([0, 1, 2], 17, True, **options)
+    for chunks, rows in (next(iter(loader)), next(loader.stream())):
+        plain, got = expected(rows.tolist(), [0, 1, 2])[0] * 2.0, chunks.values.cpu()
+        same, flipped = ((got == x).flatten(1).all(1) for x in (plain, plain.flip(-1)))
+        assert (same | flipped).all() and same.any() and flipped.any()
+
+
+def test_items(backend):
+    assert_same(loader_of([0, 1], 2).dataset[2][0], [x[0] for x in expected([2], [0, 1])])
+
+
+def test_mistakes_are_named():
+    for offsets, message in ((8, "such as range"), ([], "such as range"), ([0.5], r"offsets\[0\]")):
+        with pytest.raises((TypeError, ValueError), match=message):
+            loader_of(offsets, 2)
+    with pytest.raises(ValueError, match="neither padded nor packed"):
+        loader_of([0], 2, ragged=(Pad(), None))

@@ -1,0 +1,109 @@
+"""gae: its checks, and its registration."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonops._core.checks import bounded
+from tritonops._core.dtypes import element
+from tritonops._core.host import as_tensor
+from tritonops._core.layout import Layout, dense
+from tritonops._ops.advantages.reference import estimate, estimate_on_cpu
+from tritonops._runtime.backend import HAS_TRITON
+from tritonops._runtime.call import Call
+from tritonops._runtime.library import Operator, batch_first
+from tritonops._runtime.prepared import MISS
+from tritonops._runtime.upload import upload_all
+
+if HAS_TRITON:
+    from tritonops._ops.advantages.kernel import plan_advantages
+
+_NAMES = ("reward", "value", "next_value", "terminated", "truncated")
+
+
+def gae(
+    reward: Any,
+    value: Any,
+    next_value: Any,
+    terminated: Any,
+    truncated: Any,
+    gamma: float,
+    lam: float,
+) -> tuple[Tensor, Tensor]:
+    """Generalised advantage estimates for a rollout, in one launch. No gradient flows.
+
+    Args:
+        reward: Of shape (T, ...), with time first. The next four have the same shape.
+        value: Of each step's observation.
+        next_value: Of the observation that the step led to, before any reset.
+        terminated: True where `next_value` does not count, and no later step does.
+        truncated: True where `next_value` counts, but no later step does.
+        gamma: The discount, from 0 to 1.
+        lam: From 0 for one-step errors to 1 for whole returns.
+
+    Returns:
+        `(advantage, target)`, where `target` is `advantage + value`. They are float32, or float64
+        if `value` is, and lie where `value` does.
+
+    Example:
+        >>> ones, zeros = torch.ones(3), torch.zeros(3)
+        >>> tritonops.gae(ones, zeros, zeros, [False, True, False], zeros, 0.5, 1.0)[0]
+        tensor([1.5000, 1.0000, 1.0000])
+    """
+    given = reward, value, next_value, terminated, truncated
+    numbers = bounded("gamma", gamma, 1), bounded("lam", lam, 1)
+    if (estimated := _attempt(*given, *numbers)) is not MISS:
+        return estimated
+    if any(isinstance(x, torch.fx.Proxy) for x in given):
+        return _gae(*given, *numbers)
+    tensors = [as_tensor(x, name).detach() for x, name in zip(given, _NAMES)]
+    if not tensors[1].is_cpu:
+        tensors = upload_all(tensors, tensors[1].device, "an argument of gae")
+    return _gae(*tensors, *numbers)
+
+
+def _results(*args: Any) -> tuple[Layout, Layout]:
+    reward, value = args[:2]
+    if not reward.shape:
+        raise ValueError("reward is 0-dimensional; give the shape (steps, ...)")
+    for name, x in zip(_NAMES, args):
+        if element(x.dtype, f"the dtype of {name}").family in ("complex", "fp8"):
+            raise TypeError(f"{name} is {x.dtype}; give integers, or floats of 16 bits or more")
+        if tuple(x.shape) != tuple(reward.shape):
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}, but reward has {tuple(reward.shape)}; give a "
+                "number for each step"
+            )
+        if x.device != value.device:
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but {name} is on {x.device} and "
+                f"value is on {value.device}"
+            )
+    dtype = torch.float64 if value.dtype == torch.float64 else torch.float32
+    return (dense(reward.shape, dtype, value.device),) * 2
+
+
+def _on_cpu(call: Call, outs: Any, *args: Any) -> Any:
+    if not outs[0].numel or any(x.dtype == torch.bfloat16 for x in args[: len(_NAMES)]):
+        return None
+    call.torch(estimate_on_cpu, *outs, *args)
+    return outs
+
+
+def _vmap(size: int, dims: Any, *args: Any) -> tuple[Tensor, ...]:
+    tensors = [batch_first(x, dim, size).transpose(0, 1) for x, dim in zip(args[:-2], dims)]
+    return tuple(x.transpose(0, 1) for x in _gae(*tensors, *args[-2:]))
+
+
+_operator = Operator(
+    f"gae({', '.join('Tensor ' + name for name in _NAMES)}, float gamma, float lam) "
+    "-> (Tensor, Tensor)",
+    result=_results,
+    reference=estimate,
+    plan=lambda *args: plan_advantages(*args),
+    on_cpu=_on_cpu,
+    vmap=_vmap,
+    per_call=["gamma", "lam"],
+)
+_gae, _attempt = _operator.call, _operator.calls.attempt

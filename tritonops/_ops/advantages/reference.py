@@ -1,0 +1,56 @@
+"""Advantages in plain torch, and quicker in NumPy.
+
+A step's advantage is its error, plus its `carry` times the next step's advantage. Two such steps
+make one of the same form, so doubling the steps that each has taken in ends after log2(T) rounds.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritonops._core.arrays import numpy_view
+
+_WIDE = 256  # from so many environments on, one step after another is the quicker way
+
+
+def estimate(*args: Any) -> tuple[Tensor, Tensor]:
+    *tensors, terminated, truncated, gamma, lam = args
+    dtype = torch.float64 if tensors[1].dtype == torch.float64 else torch.float32
+    reward, value, next_value = (x.detach().to(dtype) for x in tensors)
+    advantage = reward + gamma * next_value.masked_fill(terminated.bool(), 0) - value
+    carry = (~(terminated.bool() | truncated.bool())).to(dtype) * (gamma * lam)
+    taken = 1
+    while taken < len(advantage):
+        early = carry[:-taken]
+        later = (early * advantage[taken:]).where(early != 0, 0)  # a NaN stays in its episode
+        advantage = torch.cat([advantage[:-taken] + later, advantage[-taken:]])
+        carry = torch.cat([early * carry[taken:], carry[-taken:]])
+        taken *= 2
+    return advantage, advantage + value
+
+
+@np.errstate(all="ignore")
+def estimate_on_cpu(out: Tensor, target: Tensor, *args: Any) -> None:
+    advantage, carry, reward, value, next_value, terminated, truncated = (
+        numpy_view(x).reshape(len(out), -1) for x in (out, target, *args[:-2])
+    )
+    gamma, lam = args[-2:]
+    going, dtype = np.logical_not(terminated), advantage.dtype
+    np.multiply(next_value, gamma, advantage, dtype=dtype)
+    advantage *= going
+    advantage += reward
+    advantage -= value
+    going &= np.logical_not(truncated)
+    np.multiply(going, gamma * lam, carry, dtype=dtype)
+    if advantage.shape[1] >= _WIDE:
+        for step in range(len(advantage) - 2, -1, -1):
+            advantage[step] += carry[step] * advantage[step + 1]
+    else:
+        for taken in (2**k for k in range((len(advantage) - 1).bit_length())):
+            advantage[:-taken] += carry[:-taken] * advantage[taken:]
+            carry[:-taken] *= carry[taken:]
+    if not np.isfinite(advantage[0]).all():  # a product with 0 has let a NaN through
+        out.copy_(estimate(*args)[0])
+    np.add(advantage, value, carry)

@@ -1,0 +1,97 @@
+"""`Around`: a field with a row for each step of some episodes, which reads the steps near it.
+
+Its tensors are `places`, the offsets and `values`, and its options the offsets again. A row of
+`places` has the step's number in `values`, and the least and greatest offset within its episode.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonops._core.checks import whole_number
+from tritonops._core.layout import Layout, dense
+from tritonops._core.ragged import Padded
+from tritonops._ops.copy.row_index import torch_index
+from tritonops._ops.images.job import Job, Selection
+from tritonops._ops.images.recipe import Recipe
+from tritonops._ops.read.field import Field
+from tritonops._runtime.backend import HAS_TRITON
+from tritonops._runtime.call import Call
+
+if HAS_TRITON:
+    from tritonops._ops.read.around_kernel import plan_steps
+
+_MOST = 2**31 - 1
+
+
+class Around(Field):
+    outputs = 3
+
+    def __init__(self, values: Tensor, lengths: Tensor, offsets: Any) -> None:
+        given = offsets.tolist() if hasattr(offsets, "tolist") else offsets
+        if not isinstance(given, (list, tuple, range)) or not given:
+            raise TypeError(f"offsets is {offsets!r}; give whole numbers, such as range(-1, 8)")
+        shifts = tuple(whole_number(f"offsets[{i}]", x, -_MOST, _MOST) for i, x in enumerate(given))
+        if len(values) > _MOST:
+            raise ValueError(f"values has {len(values):,} steps; around takes at most {_MOST:,}")
+        ends = lengths.cumsum(0)
+        bounds = torch.stack([ends * 0, ends - lengths, ends - 1], 1).int()
+        places = bounds.repeat_interleave(lengths, 0)
+        torch.arange(len(places), out=places[:, 0])
+        places[:, 1:] -= places[:, :1].clone()
+        super().__init__([places, places.new_tensor(shifts), values], shifts)
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def results(self, count: int, recipe: Recipe, name: str) -> list[Layout]:
+        x, width = self.tensors[2], len(self.options)
+        steps = recipe.result(dense((count * width, *x.shape[1:]), x.dtype, x.device), name)
+        mask = dense((count, width), torch.bool, x.device)
+        return [steps, mask, dense((count,), torch.int64, x.device)]
+
+    def _of_steps(self, rows: Selection, steps: Any) -> Selection:
+        return rows._replace(indices=steps, sharing=len(self.options))
+
+    def jobs(self, call: Call, outs: list[Layout], rows: Selection, recipe: Recipe) -> list[Job]:
+        places, offsets, values = self.tensors
+        steps = plan_steps(call, outs[1], outs[2], places, offsets, rows.indices)
+        return [Job(outs[0], values, self._of_steps(rows, steps), recipe)]
+
+    def _chosen(self, index: Tensor) -> tuple[Tensor, ...]:
+        places = self.tensors[0]
+        return places.index_select(0, torch_index(index).to(places.device)).long().split(1, 1)
+
+    def read(self, rows: Selection, recipe: Recipe) -> list[Tensor]:
+        (step, least, greatest), offsets = self._chosen(rows.indices), self.tensors[1].long()
+        nearest = offsets.clamp(least, greatest)
+        steps = self._of_steps(rows, (step + nearest).view(-1)).read(self.tensors[2], recipe)
+        mask = nearest == offsets
+        return [steps, mask, mask.sum(1)]
+
+    def value(self, outs: Sequence[Tensor], sizes: Sequence[int]) -> Padded:
+        return Padded(torch.unflatten(outs[0], 0, outs[1].shape), outs[1], outs[2])
+
+    def describe(self, count: int) -> str:
+        x = self.tensors[2]
+        return f"{count} rows of {x.dtype} steps of shape {tuple(x.shape[1:])} at {self.options}"
+
+    def _runs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The first offset that each of these rows reads, and the steps from there to its last."""
+        _, least, greatest = (x[:, 0] for x in self._chosen(rows))
+        first, last = (least.clamp(min=x(self.options)).minimum(greatest) for x in (min, max))
+        return first, last - first + 1
+
+    def subset(self, rows: Tensor, take: Callable[..., Tensor]) -> list[Tensor]:
+        (first, lengths), places = self._runs(rows), torch.cat(self._chosen(rows), 1)
+        values = take(self.tensors[2], places[:, 0] + first, lengths)
+        places[:, 0] = lengths.cumsum(0) - lengths - first
+        return [places, self.tensors[1], values]
+
+    def subset_bytes(self, rows: Tensor) -> int:
+        return 24 * len(rows) + int(self._runs(rows)[1].sum()) * self.tensors[2][:1].nbytes
+
+    def items(self, value: Any) -> Sequence[Any]:
+        return list(map(Padded._make, zip(*value)))

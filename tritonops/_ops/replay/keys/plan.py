@@ -1,0 +1,106 @@
+"""Launch plans for the operators on keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tritonops._core.layout import Layout, dense
+from tritonops._ops.copy.plan import plan_moves
+from tritonops._ops.copy.strided import castable, plan_clone
+from tritonops._ops.copy.tiles import Move, Rows
+from tritonops._ops.indexing import ceil_div
+from tritonops._ops.replay.add.plan import LONE_BLOCK, LONE_WARPS, WARPS, pointers
+from tritonops._ops.replay.keys.kernel import (
+    elect_kernel,
+    future_kernel,
+    pick_kernel,
+    windows_kernel,
+)
+from tritonops._ops.replay.state import Ledger, Sizes, sizes_of
+from tritonops._runtime.call import Call, pointer
+
+SHORT_HORIZON, LONG_HORIZON, FLAGS_AT_ONCE = 64, 512, 1024  # columns, and all that a program loads
+SIDE = 32  # a tile of the table of windows has SIDE runs of SIDE places
+PICKED_DRAWS, TOTALS_BLOCK = 4, 1024
+MANY_KEYS = 4096
+
+
+def plan_future_keys(
+    call: Call, out: Layout, ledger: Ledger[Layout], state: Layout, keys: Layout, horizon: int
+) -> None:
+    columns = SHORT_HORIZON if horizon <= 2 * SHORT_HORIZON else LONG_HORIZON
+    call.launch(
+        future_kernel,
+        ceil_div(keys.numel, FLAGS_AT_ONCE // columns),
+        warps=WARPS,
+        wide=True,
+        out=pointer(out),
+        ledger=pointers(ledger),
+        state=pointer(state),
+        sizes=sizes_of(ledger),
+        keys=pointer(keys),
+        stride=keys.strides[0],
+        count=keys.numel,
+        horizon=horizon,
+        BLOCK=FLAGS_AT_ONCE // columns,
+        COLUMNS=columns,
+    )
+
+
+def plan_whole_starts(
+    call: Call, out: Layout, ledger: Ledger[Layout], state: Layout, length: int
+) -> None:
+    """Two launches, of which the first reads the flags and priorities of all steps."""
+    tiles = ceil_div(ledger.flags.numel, SIDE**2)
+    running, totals = (
+        pointer(call.allocate(dense((n,), torch.int64, call.device)))
+        for n in (tiles * SIDE**2, tiles)
+    )
+    both: dict[str, Any] = {"running": running, "totals": totals, "ledger": pointers(ledger)}
+    both |= {"sizes": sizes_of(ledger), "length": length}
+    prioritised = ledger.tree.numel > 0
+    call.launch(
+        windows_kernel, tiles, warps=8, wide=True, PRIORITISED=prioritised, TILE=SIDE**2, **both
+    )
+    call.launch(
+        pick_kernel,
+        ceil_div(out.numel, PICKED_DRAWS),
+        warps=8,
+        wide=True,
+        out=pointer(out),
+        tiles=tiles,
+        state=pointer(state),
+        count=out.numel,
+        DRAWS=PICKED_DRAWS,
+        BLOCK=TOTALS_BLOCK,
+        SIDE=SIDE,
+        **both,
+    )
+
+
+def plan_overwrite(
+    call: Call, cursors: Layout, stores: Sequence[Layout], keys: Layout, values: Sequence[Layout]
+) -> None:
+    count, envs, length = keys.numel, cursors.shape[1], stores[0].shape[0]
+    if count == 0:
+        return
+    if call.overlaps(values, stores):
+        values = [plan_clone(call, value) for value in values]
+    values = [castable(call, value, store.dtype) for store, value in zip(stores, values)]
+    rows, winners = (call.allocate(dense((n,), torch.int32, call.device)) for n in (count, length))
+    call.launch(
+        elect_kernel,
+        1,
+        warps=LONE_WARPS,
+        wide=True,
+        rows=pointer(rows),
+        winners=pointer(winners),
+        cursors=pointer(cursors),
+        sizes=Sizes(envs, length // envs, 0, 0, 0, (0,)),
+        keys=pointer(keys),
+        stride=keys.strides[0],
+        count=count,
+        BLOCK=LONE_BLOCK if count <= LONE_BLOCK else MANY_KEYS,
+    )
+    plan_moves(call, [Move(*pair, Rows("skip", rows)) for pair in zip(stores, values)])

@@ -1,0 +1,282 @@
+"""The calls of a `ReplayBuffer` that give or take keys: sampling, reading and updating."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tritonops._core.checks import bounded, check_storage, whole_number
+from tritonops._ops.replay.on_cpu import check_priorities
+from tritonops._ops.replay.state import ADDED, EMPTY, OLDEST, TOTAL, Ledger, Request
+from tritonops._runtime.backend import on_host
+from tritonops._runtime.internals import pytree
+from tritonops._runtime.prepared import MISS
+from tritonops._runtime.upload import upload, upload_all
+from tritonops._tensors.foreign import reading
+from tritonops.data._replay import inputs
+from tritonops.data._replay.calls import BufferCalls
+from tritonops.data._replay.storage import Options, Storage
+from tritonops.data._replay_batches import Transitions, Windows
+
+_MOST_BETA = 4
+
+
+def _transitions(calls: BufferCalls, sampled: tuple[list[Tensor], list[Tensor]]) -> Transitions:
+    fields, (key, reward, discount, weight, terminated, truncated) = sampled
+    obs, next_obs, action, extras = (*fields, {}) if calls.flat else calls.nests(fields)
+    return Transitions(
+        obs, action, reward, next_obs, terminated, truncated, discount, weight, key, extras
+    )
+
+
+def _is_vector(key: Any) -> bool:
+    return isinstance(key, Tensor) and key.dtype == torch.int64 and key.dim() == 1
+
+
+class KeyCalls:
+    num_envs: int
+    n_step: int
+    gamma: float
+    _options: Options
+    _device: torch.device | None
+    _state: Tensor
+    _storage: Storage | None
+    _calls: BufferCalls | None
+
+    def sample(self, batch_size: int, *, beta: float | Tensor = 0.4) -> Transitions:
+        """Draw n-step transitions with replacement, uniformly or by priority.
+
+        Args:
+            batch_size: How many.
+            beta: The power of the importance weights, from 0 to 4. A tensor is read at each call.
+
+        Returns:
+            `Transitions`, on the buffer's device.
+
+        Example:
+            >>> buffer = tritonops.data.ReplayBuffer(8)
+            >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
+            >>> buffer.sample(3).reward
+            tensor([2., 2., 2.])
+        """
+        return _transitions(*self._draw(batch_size, self.n_step, False, beta, False, True))
+
+    def sample_windows(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        beta: float | Tensor = 0.4,
+        across_episodes: bool = False,
+        next_obs: bool = True,
+        whole: bool = False,
+    ) -> Windows:
+        """Draw runs of single steps, which stop at an episode's end or the newest step.
+
+        Args:
+            batch_size: How many. They start where `sample` would.
+            length: The steps in each.
+            beta: As in `sample`.
+            across_episodes: Draw only whole runs, which go on past the ends of episodes. Some
+                environment must hold `length` steps.
+            next_obs: False leaves that field out, and saves reading it.
+            whole: Draw only runs that lie wholly in one episode, all equally likely or by their
+                first step's priority. Some episode must hold `length` steps.
+
+        Returns:
+            `Windows`, whose fields have the leading dims `(batch_size, length)`.
+
+        Example:
+            >>> buffer = tritonops.data.ReplayBuffer(8)
+            >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
+            >>> buffer.sample_windows(1, 3).reward
+            tensor([[2., 0., 0.]])
+        """
+        length = whole_number("length", length, 1)
+        if across_episodes and whole:
+            raise ValueError("whole=True keeps a window in one episode; drop it or across_episodes")
+        if (across_episodes or whole) and length > self._options.steps:
+            raise ValueError(
+                f"length is {length}, but an environment holds at most {self._options.steps} "
+                "steps; lower it or raise capacity"
+            )
+        across, next_obs = bool(across_episodes) and length > 1, bool(next_obs)
+        whole = bool(whole) and length > 1
+        calls, (fields, drawn) = self._draw(batch_size, length, True, beta, across, next_obs, whole)
+        key, reward, discount, weight, terminated, truncated, valid = drawn
+        fields = [torch.unflatten(field, 0, key.shape) for field in fields]
+        obs, after, action, extras = calls.nests(fields, next_obs)
+        numbers = (terminated, truncated, discount, weight, key)
+        return Windows(obs, action, reward, after, *numbers, extras, valid)
+
+    def update_priorities(self, key: Any, priorities: Any) -> None:
+        """Set sampled steps' priorities. Of equal keys the last wins; stale ones are ignored.
+
+        Args:
+            key: The `key` of a batch.
+            priorities: A number that is not negative for each key, such as the TD error's size.
+
+        Example:
+            >>> buffer = tritonops.data.ReplayBuffer(8, priority_alpha=0.6)
+            >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
+            >>> buffer.update_priorities(buffer.sample(2).key, [0.5, 3.0])
+        """
+        storage, calls, alpha = self._storage, self._calls, self._options.priority_alpha
+        if alpha is None:
+            raise ValueError("this buffer has no priorities; make it with priority_alpha")
+        if storage and calls and type(priorities) is Tensor:
+            values = priorities.detach() if priorities.requires_grad else priorities
+            if calls.update.attempt(storage.ledger, self._state, key, values, alpha) is not MISS:
+                return
+        keys, values = (
+            inputs.vector(inputs.keys_of(key), "key"),
+            inputs.vector(priorities, "priorities"),
+        )
+        if keys.shape[0] != values.shape[0]:
+            raise ValueError(f"priorities has {len(values)} values for {len(keys)} keys")
+        if not (storage and calls):
+            return
+        if not self._state.is_cpu and not is_compiling() and on_host(values.device):
+            check_storage("priorities", values)
+            check_priorities(values)
+        with reading([key, priorities], [keys, values]):
+            uploaded = upload_all([keys, values], storage.device, "key or priorities")
+            calls.update.call(storage.ledger, self._state, *uploaded, alpha)
+
+    def keys(self) -> Tensor:
+        """The keys of all steps held, by environment and oldest first. Waits for the GPU.
+
+        Returns:
+            An int64 vector on the buffer's device.
+
+        Example:
+            >>> buffer = tritonops.data.ReplayBuffer(8)
+            >>> buffer.extend([0.0, 1.0], [5, 6], [0.0, 0.0], [1.0, 2.0], [0, 0], [0, 0])
+            >>> buffer.read(buffer.keys()).action
+            tensor([5, 6])
+        """
+        if self._storage is None:
+            return torch.empty(0, dtype=torch.int64, device=self._device or "cpu")
+        cursors = Ledger(*self._storage.ledger).cursors
+        env = torch.repeat_interleave(cursors[ADDED] - cursors[OLDEST])
+        step = (cursors[ADDED] - cursors[TOTAL])[env] + torch.arange(len(env), device=env.device)
+        return step * self.num_envs + env + 1
+
+    def read(self, key: Any, *, n_step: int | None = None) -> Transitions:
+        """The transitions that start at these keys, converted and not augmented. Nothing is drawn.
+
+        Args:
+            key: Of any shape, which leads every field. A stale key gives zeros, with `key` and
+                `weight` 0. The others have the weight 1.
+            n_step: In place of the buffer's. 1 gives single steps.
+
+        Returns:
+            `Transitions`, on the buffer's device.
+
+        Example:
+            >>> buffer = tritonops.data.ReplayBuffer(8)
+            >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
+            >>> buffer.read([1, 99]).reward
+            tensor([2., 0.])
+        """
+        storage, calls, (steps, _, frames, _) = self._storage, self._calls, self._options
+        reach = self.n_step if n_step is None else whole_number("n_step", n_step, 1, steps)
+        if storage is None or calls is None:
+            raise ValueError("cannot read from a buffer that has had no step; add one first")
+        if _is_vector(key):
+            keys = upload(key, storage.device, "key")
+            request = Request(
+                frames, key.shape[0], reach, False, self.gamma, None, 0.0, False, keys
+            )
+            return _transitions(calls, calls.sample(request, True))
+        keys = inputs.keys_of(key)
+        with reading([key], [keys]):
+            batch = self.read(keys.reshape(-1), n_step=n_step)
+        return pytree.tree_map(lambda x: x.view(keys.shape + x.shape[1:]), batch)
+
+    def future_keys(self, key: Any, horizon: int) -> Tensor:
+        """For each key, draw a step of its episode uniformly: itself, or a later one that is held.
+
+        Args:
+            key: Of any shape.
+            horizon: The most steps to draw from, the key's own among them.
+
+        Returns:
+            Keys in the same shape, on the buffer's device, with 0 for a stale one.
+
+        Example:
+            >>> buffer = tritonops.data.ReplayBuffer(8)
+            >>> buffer.extend([0.0, 1.0], [5, 6], [0.0, 0.0], [1.0, 2.0], [1, 0], [0, 0])
+            >>> buffer.future_keys([1, 2, 99], 50)
+            tensor([1, 2, 0])
+        """
+        storage, calls = self._storage, self._calls
+        horizon = min(whole_number("horizon", horizon, 1), self._options.steps)
+        if _is_vector(key) and storage and calls:
+            keys = upload(key, storage.device, "key")
+            return calls.future_keys.call(storage.ledger, self._state, keys, horizon)
+        keys = inputs.keys_of(key)
+        if storage is None:
+            return torch.zeros_like(keys, device=self._device)
+        with reading([key], [keys]):
+            return self.future_keys(keys.reshape(-1), horizon).view(keys.shape)
+
+    def update(self, key: Any, *, reward: Any = None, extras: dict[Any, Any] | None = None) -> None:
+        """Overwrite fields of single steps. Of equal keys the last wins; stale ones are ignored.
+
+        Args:
+            key: Of any shape.
+            reward: A number for each key. It is the step's own reward, and no n-step sum.
+            extras: Some of the buffer's extras, with the leading dims of `key`.
+
+        Example:
+            >>> buffer = tritonops.data.ReplayBuffer(8)
+            >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
+            >>> buffer.update(buffer.keys(), reward=[7.0])
+            >>> buffer.sample(1).reward
+            tensor([7.])
+        """
+        storage, calls, keys = self._storage, self._calls, inputs.keys_of(key)
+        if extras is not None and not isinstance(extras, Mapping):
+            raise TypeError(f"extras is a {type(extras).__name__}; give a dict of fields")
+        if reward is None and not extras:
+            raise ValueError("there is nothing to update; give reward or extras")
+        if storage is None or calls is None:
+            return
+        ledger = Ledger(*storage.ledger)
+        stores, values = storage.extras_for(extras, tuple(keys.shape)) if extras else ([], [])
+        if reward is not None:
+            stores.append(ledger.rewards)
+            values.append(inputs.vector(reward, "reward").reshape(-1))
+            if values[-1].shape[0] != keys.numel():
+                raise ValueError(f"reward has {len(values[-1])} values for {keys.numel()} keys")
+        tensors = [keys.reshape(-1), *values]
+        with reading([key, *pytree.tree_leaves(extras or []), reward], tensors):
+            keys, *values = upload_all(tensors, storage.device, "key, reward or extras")
+            calls.overwrite.call(ledger.cursors, stores, keys, values)
+
+    def _draw(
+        self,
+        count: int,
+        reach: int,
+        windows: bool,
+        beta: Any,
+        across: bool,
+        next_obs: bool,
+        whole: bool = False,
+    ) -> tuple[BufferCalls, Any]:
+        storage, calls, tensor = self._storage, self._calls, None
+        if type(count) is not int or not 0 < count <= 2**30:
+            count = whole_number("batch_size", count, 1, 2**30)
+        if storage is None or calls is None:
+            raise ValueError(EMPTY)
+        if type(beta) is not float or not 0 <= beta <= _MOST_BETA:
+            if isinstance(beta, Tensor):
+                tensor, beta = inputs.beta_on(storage.device, beta), 0
+            beta = bounded("beta", beta, _MOST_BETA)
+        request = Request(
+            self._options.frames, count, reach, windows, self.gamma, tensor, beta, across
+        )
+        return calls, calls.sample(request, next_obs, whole)
