@@ -69,7 +69,9 @@ def _verify_steps(batch: Any) -> None:
 def _verifier(buffer: ReplayBuffer) -> Callable[[Any], None]:
     def verify(batch: Any) -> None:
         buffer.check()
-        _verify_steps(batch or buffer.sample(8))
+        _verify_steps(
+            buffer.read(batch) if isinstance(batch, Tensor) else batch or buffer.sample(8)
+        )
 
     return verify
 
@@ -215,6 +217,7 @@ def one_call(
         "update": partial(buffer.update_priorities, keys, priorities),
         "whole": partial(buffer.sample_windows, count // 8, 16, whole=True),
         "read": partial(buffer.read, keys),
+        "future": partial(buffer.future_keys, keys, 1000),
         "rewards": partial(buffer.update, keys, reward=priorities * 0 + 1),
         "end": buffer.end_episodes,
     }[call]
@@ -253,6 +256,7 @@ CALLS = [
     ("prioritised-update", "256 keys", ENVS, BATCH, PRIORITISED, 1),
     ("prioritised-whole", "32 whole windows of length 16", ENVS, BATCH, PRIORITISED, 5),
     ("keyed-read", "256 keys with n_step=3", ENVS, BATCH, {}, 2),
+    ("keyed-future", "256 keys", ENVS, BATCH, {}, 1),
     ("keyed-rewards", "256 keys", ENVS, BATCH, {}, 2),
     ("stacked-add", "64 environments, with priorities", ENVS, BATCH, STACKED, 2),
     ("512-add", "512 environments, with priorities", 512, BATCH, PRIORITISED, 2),

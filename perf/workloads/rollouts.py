@@ -121,10 +121,10 @@ def advantages(steps: int, envs: int, device: torch.device) -> Case:
 # fmt: off
 WORKLOADS = [
     Workload("replay-hindsight", "256 of n steps, with goals from their future",
-             Sizes(1600, 100_000, 100_000, 1_000_000), hindsight, 5, (0, 0), bulk=False),
+             Sizes(1600, 100_000, 100_000, 1_000_000), hindsight, launches=0, bulk=False),
     Workload("gae-long", "2,048 steps of n environments", Sizes(2, 8, 8, 64),
              partial(advantages, 2048), bits=(0, 0), bulk=False),
-    Workload("gae-wide", "32 steps of n environments", Sizes(32, 2048, 4096, 262_144),
+    Workload("gae-wide", "32 steps of n environments", Sizes(32, 2048, 4096, 131_072),
              partial(advantages, 32), bits=(0, 0)),
 ]
 # fmt: on

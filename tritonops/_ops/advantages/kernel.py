@@ -1,4 +1,4 @@
-"""The kernel for advantages, which scans tiles of steps from the last, and its plan."""
+"""The kernel for advantages, which goes from the last step to the first, and its plan."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -15,15 +15,32 @@ from tritonops._ops.copy.strided import plan_clone
 from tritonops._ops.indexing import NARROW_LIMIT, ceil_div
 from tritonops._runtime.call import Call, pointer
 
-# Tiles of (steps, environments). Few environments get tall ones, since tiles wait for each other.
-ONE, TALL, WIDE = (1024, 1), (256, 4), (32, 32)
-FEW_ENVS = 512
+# Tiles of (steps, environments). A long rollout of few environments is scanned in tall ones, since
+# tiles wait for each other. Otherwise each thread walks one environment, a few steps at a time.
+ONE, TALL, WALKED = (1024, 1), (256, 4), (8, 128)
+MOST_WALKED_STEPS, MANY_ENVS = 128, 16384
 
 
 @triton.jit
 def _join(later_carry: tl.tensor, later: tl.tensor, carry: tl.tensor, error: tl.tensor) -> tl.tuple:
     """Two runs of steps as one. A NaN stays in its episode."""
     return later_carry * carry, tl.where(carry == 0, error, error + carry * later)
+
+
+@triton.jit
+def _terms(
+    given: tl.tuple, step: tl.tensor, env: tl.tensor, inside: tl.tensor, KINDS: tl.constexpr
+) -> tl.tuple:
+    """The carry, the error and the value of these steps, in the type of `gamma`."""
+    inputs, strides, gamma, decay = given
+    numbers: tl.tuple = ()
+    for i in tl.static_range(5):
+        place = inputs[i] + env * strides[i][1] + step * strides[i][0]
+        numbers += (to_number(tl.load(place, inside, other=0), KINDS[i]),)
+    reward, value, next_value, terminated, truncated = numbers
+    bootstrap = tl.where(terminated == 0, next_value.to(gamma.dtype), 0)
+    error = reward.to(gamma.dtype) + gamma * bootstrap - value.to(gamma.dtype)
+    return tl.where((terminated == 0) & (truncated == 0), decay, 0), error, value.to(gamma.dtype)
 
 
 @triton.jit
@@ -39,30 +56,34 @@ def advantage_kernel(
     KINDS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SCANS: tl.constexpr,
 ) -> None:
     """One program takes some environments through all steps."""
     dtype: tl.constexpr = advantages.dtype.element_ty
     env = tl.program_id(0).to(envs.dtype) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    line = tl.arange(0, ROWS)[:, None]
+    given = (inputs, strides, gamma.to(dtype), (gamma * lam).to(dtype))
     after, left = tl.zeros((1, COLUMNS), dtype), steps
     while left > 0:
-        step = left - 1 - line
-        inside = (step >= 0) & (env < envs)
-        numbers: tl.tuple = ()
-        for i in tl.static_range(5):
-            stored = tl.load(
-                inputs[i] + step * strides[i][0] + env * strides[i][1], inside, other=0
-            )
-            numbers += (to_number(stored, KINDS[i]),)
-        reward, value, next_value, terminated, truncated = numbers
-        bootstrap = tl.where(terminated == 0, next_value.to(dtype), 0)
-        error = reward.to(dtype) + gamma.to(dtype) * bootstrap - value.to(dtype)
-        carry = tl.where((terminated == 0) & (truncated == 0), (gamma * lam).to(dtype), 0)
-        carry, error = tl.associative_scan((carry, error), 0, _join)
-        advantage = _join(carry, after, carry, error)[1]
-        tl.store(advantages + step * envs + env, advantage, inside)
-        tl.store(targets + step * envs + env, advantage + value.to(dtype), inside)
-        after = tl.sum(tl.where(line == ROWS - 1, advantage, 0), 0, keep_dims=True)
+        if SCANS:
+            line = tl.arange(0, ROWS)[:, None]
+            step = left - 1 - line
+            inside = (step >= 0) & (env < envs)
+            carry, error, value = _terms(given, step, env, inside, KINDS)
+            carry, error = tl.associative_scan((carry, error), 0, _join)
+            advantage = _join(carry, after, carry, error)[1]
+            tl.store(advantages + step * envs + env, advantage, inside)
+            tl.store(targets + step * envs + env, advantage + value, inside)
+            after = tl.sum(tl.where(line == ROWS - 1, advantage, 0), 0, keep_dims=True)
+        else:
+            terms: tl.tuple = ()
+            for i in tl.static_range(ROWS):  # all loads come before the first store
+                terms += (_terms(given, left - 1 - i, env, (i < left) & (env < envs), KINDS),)
+            for i in tl.static_range(ROWS):
+                carry, error, value = terms[i]
+                after = _join(carry, after, carry, error)[1]
+                place, inside = (left - 1 - i) * envs + env, (i < left) & (env < envs)
+                tl.store(advantages + place, after, inside)
+                tl.store(targets + place, after + value, inside)
         left -= ROWS
 
 
@@ -81,11 +102,12 @@ def plan_advantages(call: Call, outs: Sequence[Layout], *args: Any) -> None:
     inputs = [plan_clone(call, x) if _env_stride(x) is None else x for x in inputs]
     steps = outs[0].shape[0]
     envs = outs[0].numel // steps
-    rows, columns = ONE if envs == 1 else TALL if envs <= FEW_ENVS and steps > WIDE[0] else WIDE
+    scans = bool(steps > MOST_WALKED_STEPS and envs < MANY_ENVS)
+    rows, columns = WALKED if not scans else ONE if envs == 1 else TALL
     call.launch(
         advantage_kernel,
         ceil_div(envs, columns),
-        warps=8,
+        warps=8 if scans else 4,
         wide=any(x.span >= NARROW_LIMIT for x in (*inputs, outs[0])),
         loads_first=True,
         advantages=pointer(outs[0]),
@@ -99,4 +121,5 @@ def plan_advantages(call: Call, outs: Sequence[Layout], *args: Any) -> None:
         KINDS=Constants(tuple(ELEMENTS[x.dtype] for x in inputs)),
         ROWS=rows,
         COLUMNS=columns,
+        SCANS=scans,
     )

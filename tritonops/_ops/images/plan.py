@@ -163,7 +163,7 @@ def _launch(
         wide=is_wide(copies) or any(each.wide for each in tiled) or rows.first >= NARROW_LIMIT,
         asserts=any(spec.strict and spec.index for spec in specs)
         or (copies is not None and copies.variant.asserts),
-        loads_first=not any(x.interpolation or x.weights for x in specs),  # they need the registers
+        loads_first=not any(x.weights or x.interpolation == "antialias" for x in specs),
         images=(*images, *images[-1:] * spare),
         starts=(*starts[:-1], *starts[-1:] * spare),
         generator=address(rows.generator),

@@ -160,5 +160,5 @@ def find(cursors: Any, keys: Any) -> tuple[Any, Any]:
     """The keys less one, with 0 for stale ones, and which are held. For tensors or arrays."""
     number, envs = keys - 1, cursors.shape[1]
     step, env = number // envs, number % envs
-    held = (step >= cursors[OLDEST][env]) & (step < cursors[ADDED][env])
+    held = (step >= cursors[OLDEST].take(env)) & (step < cursors[ADDED].take(env))
     return number * held, held

@@ -50,7 +50,9 @@ def vector(value: Any, name: str) -> Tensor:
 
 def keys_of(key: Any) -> Tensor:
     keys = readable(key, "key")
-    if keys.dtype != torch.int64 and keys.numel():
+    if keys.dtype == torch.int64:
+        return keys
+    if keys.numel():
         raise TypeError(f"key is {keys.dtype}; give the int64 keys of a batch")
     return keys.long()
 

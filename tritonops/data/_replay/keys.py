@@ -249,10 +249,12 @@ class KeyCalls:
         stores, values = storage.extras_for(extras, tuple(keys.shape)) if extras else ([], [])
         if reward is not None:
             stores.append(ledger.rewards)
-            values.append(inputs.vector(reward, "reward").reshape(-1))
+            values.append(inputs.vector(reward, "reward"))
             if values[-1].shape[0] != keys.numel():
                 raise ValueError(f"reward has {len(values[-1])} values for {keys.numel()} keys")
-        tensors = [keys.reshape(-1), *values]
+            if values[-1].dim() > 1:
+                values[-1] = values[-1].flatten()
+        tensors = [keys if keys.dim() == 1 else keys.flatten(), *values]
         with reading([key, *pytree.tree_leaves(extras or []), reward], tensors):
             keys, *values = upload_all(tensors, storage.device, "key, reward or extras")
             calls.overwrite.call(ledger.cursors, stores, keys, values)

@@ -1,11 +1,14 @@
 """The short cuts for drawing keys on the CPU, in NumPy."""
 
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 
 from tritonops._core.arrays import numpy_view
 from tritonops._ops.replay.draw.on_cpu import HostSampler
 from tritonops._ops.replay.keys.reference import TOP_WEIGHT
+from tritonops._ops.replay.on_cpu import Array
 from tritonops._ops.replay.state import ADDED, OLDEST, find, no_run
 from tritonops._ops.sampling.random import TICK, signed
 from tritonops._ops.sampling.sum_tree import FRACTION_BITS
@@ -14,20 +17,30 @@ _FIRST_COLUMNS, _MOST_COLUMNS = 64, 4096  # of steps that are looked at together
 
 
 class HostKeys(HostSampler):
+    def _ends(self, rows: Array, count: int) -> Array:
+        """Which of so many steps from each row on end an episode."""
+        flags, envs = self._ledger.flags, self._sizes.envs
+        fitting = len(flags) - (count - 1) * envs  # rows from which they do not wrap
+        runs = np.ndarray((fitting, count), np.uint8, flags, strides=(1, envs))
+        ends = runs[np.minimum(rows, fitting - 1)]
+        if len(late := (rows >= fitting).nonzero()[0]):
+            ends[late] = flags.take(rows[late, None] + np.arange(count) * envs, mode="wrap")
+        return ends.astype(bool)
+
     def future_keys(self, out: Tensor, state: Tensor, keys: Tensor, horizon: int) -> None:
         cursors, _, flags, _, _ = self._ledger
         envs, (number, held) = self._sizes.envs, find(cursors, numpy_view(keys))
         step, env = np.divmod(number, envs)
         choices = np.minimum((cursors[ADDED].take(env) - step) * held + ~held, horizon)
-        row, open_, start = number % len(flags), np.arange(len(number)), 0
-        while len(open_):  # the keys whose episode may end later
+        row, start = number % len(flags), 0
+        unended: Any = slice(None)  # the keys whose episode may end later
+        while start < horizon and len(rows := row[unended]):
             stop = min(start + min(max(start, _FIRST_COLUMNS), _MOST_COLUMNS), horizon)
-            ahead = row[open_, None] + np.arange(start * envs, stop * envs, envs)
-            ends = flags.take(ahead, mode="wrap") != 0
+            ends = self._ends((rows + start * envs) % len(flags) if start else rows, stop - start)
             first = ends.argmax(1)
             limit = np.where(ends[:, 0] | (first > 0), first + (start + 1), horizon)
-            choices[open_] = limit = np.minimum(choices[open_], limit)
-            open_, start = open_[limit > stop], stop
+            choices[unended], start = np.minimum(choices[unended], limit), stop
+            unended = (choices > stop).nonzero()[0]
         seed, clock, _ = (generator := numpy_view(state)).tolist()
         later = number + self._ranks.take(seed, clock, len(number)) % choices * envs + 1
         np.multiply(later, held, numpy_view(out))
