@@ -8,7 +8,7 @@ import torch
 
 from tests.support import DEVICE, assert_same
 from tritonops import Augment, Convert
-from tritonops.data import DeviceDataLoader, Pad, Ragged
+from tritonops.data import Concat, DeviceDataLoader, Pad, Ragged
 
 LENGTHS = [3, 0, 1, 9, 4]
 STEPS = torch.arange(17 * 24).view(17, 2, 3, 4).short()
@@ -44,6 +44,13 @@ def test_the_steps_of_a_row_share_their_draw_in_epochs_and_streams(backend):
         assert (same | flipped).all() and same.any() and flipped.any()
 
 
+def test_episodes_in_parts(backend):
+    parts = Concat([Ragged(STEPS[:4], LENGTHS[:3]), Ragged(STEPS[4:], LENGTHS[3:])])
+    for resident in (True, False):
+        loader = DeviceDataLoader(parts.around([-1, 2]), 17, device=DEVICE, resident=resident)
+        assert_same(next(iter(loader)), expected(range(17), [-1, 2]))
+
+
 def test_items(backend):
     assert_same(loader_of([0, 1], 2).dataset[2][0], [x[0] for x in expected([2], [0, 1])])
 
@@ -52,5 +59,5 @@ def test_mistakes_are_named():
     for offsets, message in ((8, "such as range"), ([], "such as range"), ([0.5], r"offsets\[0\]")):
         with pytest.raises((TypeError, ValueError), match=message):
             loader_of(offsets, 2)
-    with pytest.raises(ValueError, match="neither padded nor packed"):
+    with pytest.raises(ValueError, match="all have one length"):
         loader_of([0], 2, ragged=(Pad(), None))

@@ -34,7 +34,7 @@ def check(*args):
         )
 
 
-@pytest.mark.parametrize("shape", [(1,), (1100,), (530, 5), (70, 600), (9, 3, 2), (5, 0), (0, 3)])
+@pytest.mark.parametrize("shape", [(1,), (1100,), (3400, 5), (70, 600), (9, 3, 2), (5, 0), (0, 3)])
 @pytest.mark.no_launch
 def test_shapes(backend, launches, shape):
     check(*rollout(*shape), 0.99, 0.95)
@@ -49,9 +49,10 @@ def test_dtypes_and_views(backend, dtype):
         check(*(x.permute(2, 1, 0) for x in views), gamma, lam)
 
 
-def test_a_nan_stays_in_its_episode(backend):
-    reward, value, next_value, terminated, truncated = rollout(300, 3)
-    next_value[terminated], reward[200, 1], truncated[150] = torch.nan, torch.nan, True
+@pytest.mark.parametrize("third", [100, 10])
+def test_a_nan_stays_in_its_episode(backend, third):
+    reward, value, next_value, terminated, truncated = rollout(3 * third, 3)
+    next_value[terminated], reward[2 * third, 1], truncated[third] = torch.nan, torch.nan, True
     check(reward, value, next_value, terminated, truncated, 0.99, 0.95)
 
 

@@ -9,7 +9,8 @@ from tritonops._core.checks import bounded
 from tritonops._core.dtypes import element
 from tritonops._core.host import as_tensor
 from tritonops._core.layout import Layout, dense
-from tritonops._ops.advantages.reference import estimate, estimate_on_cpu
+from tritonops._ops.advantages.on_cpu import estimate_on_cpu
+from tritonops._ops.advantages.reference import estimate
 from tritonops._runtime.backend import HAS_TRITON
 from tritonops._runtime.call import Call
 from tritonops._runtime.library import Operator, batch_first

@@ -1,25 +1,24 @@
-"""Advantages in plain torch, and quicker in NumPy.
+"""Advantages in plain torch.
 
 A step's advantage is its error, plus its `carry` times the next step's advantage. Two such steps
 make one of the same form, so doubling the steps that each has taken in ends after log2(T) rounds.
 """
 
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from tritonops._core.arrays import numpy_view
 
-_BLOCK_ELEMENTS = 2**14  # of steps that are worked on together, within the cache
-_WIDE = 256  # from so many environments on, one step after another is the quicker way
-
-
-def estimate(*args: Any) -> tuple[Tensor, Tensor]:
-    *tensors, terminated, truncated, gamma, lam = args
-    dtype = torch.float64 if tensors[1].dtype == torch.float64 else torch.float32
-    reward, value, next_value = (x.detach().to(dtype) for x in tensors)
+def estimate(
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    lam: float,
+) -> tuple[Tensor, Tensor]:
+    dtype = torch.float64 if value.dtype == torch.float64 else torch.float32
+    reward, value, next_value = (x.detach().to(dtype) for x in (reward, value, next_value))
     advantage = reward + gamma * next_value.masked_fill(terminated.bool(), 0) - value
     carry = (~(terminated.bool() | truncated.bool())).to(dtype) * (gamma * lam)
     taken = 1
@@ -30,37 +29,3 @@ def estimate(*args: Any) -> tuple[Tensor, Tensor]:
         carry = torch.cat([early * carry[taken:], carry[-taken:]])
         taken *= 2
     return advantage, advantage + value
-
-
-@np.errstate(all="ignore")
-def estimate_on_cpu(out: Tensor, target: Tensor, *args: Any) -> None:
-    arrays = [numpy_view(x).reshape(len(out), -1) for x in (out, target, *args[:-2])]
-    steps, envs = arrays[0].shape
-    block, later = max(_BLOCK_ELEMENTS // envs, 1), 0
-    for end in range(steps, 0, -block):
-        later = _estimate_block(later, *(x[max(end - block, 0) : end] for x in arrays), *args[-2:])
-    if not np.isfinite(later).all():  # a product with 0 has let a NaN through
-        out.copy_(estimate(*args)[0])
-        torch.add(out, args[1].detach(), out=target)
-
-
-def _estimate_block(later: Any, *args: Any) -> Any:
-    """From the advantages of the step after these, to those of their first."""
-    advantage, carry, reward, value, next_value, terminated, truncated, gamma, lam = args
-    going, dtype = np.logical_not(terminated), advantage.dtype
-    np.multiply(next_value, gamma, advantage, dtype=dtype)
-    advantage *= going
-    advantage += reward
-    advantage -= value
-    going &= np.logical_not(truncated)
-    np.multiply(going, gamma * lam, carry, dtype=dtype)
-    advantage[-1] += carry[-1] * later
-    if advantage.shape[1] >= _WIDE:
-        for step in range(len(advantage) - 2, -1, -1):
-            advantage[step] += carry[step] * advantage[step + 1]
-    else:
-        for taken in (2**k for k in range((len(advantage) - 1).bit_length())):
-            advantage[:-taken] += carry[:-taken] * advantage[taken:]
-            carry[:-taken] *= carry[taken:]
-    np.add(advantage, value, carry)  # the targets take the carries' place
-    return advantage[0]

@@ -29,7 +29,7 @@ _MOST = 2**31 - 1
 class Around(Field):
     outputs = 3
 
-    def __init__(self, values: Tensor, lengths: Tensor, offsets: Any) -> None:
+    def __init__(self, values: Any, lengths: Tensor, offsets: Any) -> None:
         given = offsets.tolist() if hasattr(offsets, "tolist") else offsets
         if not isinstance(given, (list, tuple, range)) or not given:
             raise TypeError(f"offsets is {offsets!r}; give whole numbers, such as range(-1, 8)")

@@ -126,7 +126,7 @@ def _with_ways(data: Fields, ragged: Any) -> Fields:
     fields = list(data.values)
     for i, (name, field, way) in enumerate(zip(data.names, fields, ways)):
         if way and not isinstance(field, (Ragged, Dense)):
-            raise ValueError(f"ragged names {name}, whose rows can be neither padded nor packed")
+            raise ValueError(f"ragged names {name}, whose rows all have one length; leave it out")
         if way:
             rows = (
                 field if isinstance(field, Ragged) else Ragged(*joined_rows(field.tensors[0], name))

@@ -14,6 +14,7 @@ from tritonops._core.arrays import numpy_view, tensor_at
 from tritonops._core.dtypes import indexable
 from tritonops._core.layout import Layout, dense, layout_of
 from tritonops._core.memory import allocating
+from tritonops._ops.read.around import Around
 from tritonops._ops.read.field import Field
 from tritonops._ops.read.ragged import Ragged, spans_of
 from tritonops._tensors.checks import checked_tensor
@@ -74,6 +75,8 @@ class Concat:
 
     def __getitem__(self, rows: slice) -> Tensor:
         """A run of rows, which is a view if it lies in one part."""
+        if not isinstance(rows, slice):
+            raise TypeError("only a loader reads a Concat; for a Ragged, join Raggeds of its parts")
         start, stop, _ = rows.indices(len(self))
         first, last = (self._starts[1:-1].searchsorted(row, "right") for row in (start, stop - 1))
         offsets = self._starts[first : max(last, first) + 1].tolist()
@@ -82,6 +85,19 @@ class Concat:
             for x, at in zip(self.parts[first : first + len(offsets)], offsets)
         ]
         return runs[0] if len(runs) == 1 else torch.cat(runs)
+
+    def around(self, offsets: Any) -> Field:
+        """As `Ragged.around`, for parts that are `Ragged`s.
+
+        Args:
+            offsets: Whole numbers.
+
+        Returns:
+            A field with a row for each step.
+        """
+        if not self._lengths:
+            raise TypeError("around needs the lengths of episodes; give Raggeds as the parts")
+        return Around(self, torch.cat(self._lengths), offsets)
 
     def _field(self) -> Field | None:
         """If its parts are ragged: the field whose values it holds."""

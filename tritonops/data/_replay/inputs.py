@@ -49,12 +49,26 @@ def vector(value: Any, name: str) -> Tensor:
 
 
 def keys_of(key: Any) -> Tensor:
+    if hasattr(key, "key"):
+        raise TypeError(f"key is a {type(key).__name__}; give its field `key`")
     keys = readable(key, "key")
     if keys.dtype == torch.int64:
         return keys
     if keys.numel():
         raise TypeError(f"key is {keys.dtype}; give the int64 keys of a batch")
     return keys.long()
+
+
+def per_key(value: Any, name: str, keys: Tensor) -> Tensor:
+    """A flat vector, from one or from the shape of `keys`. Dims of size 1 do not matter."""
+    tensor = _real(value, name)
+    shape, wanted = ([n for n in x.shape if n != 1] for x in (tensor, keys))
+    if tensor.numel() != keys.numel() or (len(shape) > 1 and shape != wanted):
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, but key has {tuple(keys.shape)}; give a "
+            "number for each key"
+        )
+    return tensor if tensor.dim() == 1 else tensor.flatten()
 
 
 def per_env(value: Any, name: str, envs: int) -> Tensor:

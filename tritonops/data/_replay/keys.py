@@ -15,6 +15,7 @@ from tritonops._runtime.internals import pytree
 from tritonops._runtime.prepared import MISS
 from tritonops._runtime.upload import upload, upload_all
 from tritonops._tensors.foreign import reading
+from tritonops.data._fields import flatten
 from tritonops.data._replay import inputs
 from tritonops.data._replay.calls import BufferCalls
 from tritonops.data._replay.storage import Options, Storage
@@ -61,7 +62,7 @@ class KeyCalls:
             >>> buffer.sample(3).reward
             tensor([2., 2., 2.])
         """
-        return _transitions(*self._draw(batch_size, self.n_step, False, beta, False, True))
+        return _transitions(*self._draw(batch_size, self.n_step, beta))
 
     def sample_windows(
         self,
@@ -104,7 +105,9 @@ class KeyCalls:
             )
         across, next_obs = bool(across_episodes) and length > 1, bool(next_obs)
         whole = bool(whole) and length > 1
-        calls, (fields, drawn) = self._draw(batch_size, length, True, beta, across, next_obs, whole)
+        calls, (fields, drawn) = self._draw(
+            batch_size, length, beta, windows=True, across=across, next_obs=next_obs, whole=whole
+        )
         key, reward, discount, weight, terminated, truncated, valid = drawn
         fields = [torch.unflatten(field, 0, key.shape) for field in fields]
         obs, after, action, extras = calls.nests(fields, next_obs)
@@ -170,7 +173,7 @@ class KeyCalls:
         Args:
             key: Of any shape, which leads every field. A stale key gives zeros, with `key` and
                 `weight` 0. The others have the weight 1.
-            n_step: In place of the buffer's. 1 gives single steps.
+            n_step: In place of the buffer's, from 1 for single steps to `capacity // num_envs`.
 
         Returns:
             `Transitions`, on the buffer's device.
@@ -246,16 +249,13 @@ class KeyCalls:
         if storage is None or calls is None:
             return
         ledger = Ledger(*storage.ledger)
-        stores, values = storage.extras_for(extras, tuple(keys.shape)) if extras else ([], [])
+        given = flatten(extras, "extras") if extras else None
+        stores, values = storage.extras_for(given, tuple(keys.shape)) if given else ([], [])
         if reward is not None:
             stores.append(ledger.rewards)
-            values.append(inputs.vector(reward, "reward"))
-            if values[-1].shape[0] != keys.numel():
-                raise ValueError(f"reward has {len(values[-1])} values for {keys.numel()} keys")
-            if values[-1].dim() > 1:
-                values[-1] = values[-1].flatten()
+            values.append(inputs.per_key(reward, "reward", keys))
         tensors = [keys if keys.dim() == 1 else keys.flatten(), *values]
-        with reading([key, *pytree.tree_leaves(extras or []), reward], tensors):
+        with reading([key, *(given.values if given else ()), reward], tensors):
             keys, *values = upload_all(tensors, storage.device, "key, reward or extras")
             calls.overwrite.call(ledger.cursors, stores, keys, values)
 
@@ -263,10 +263,11 @@ class KeyCalls:
         self,
         count: int,
         reach: int,
-        windows: bool,
         beta: Any,
-        across: bool,
-        next_obs: bool,
+        *,
+        windows: bool = False,
+        across: bool = False,
+        next_obs: bool = True,
         whole: bool = False,
     ) -> tuple[BufferCalls, Any]:
         storage, calls, tensor = self._storage, self._calls, None

@@ -20,7 +20,7 @@ from tritonops._ops.sampling.sum_tree import level_starts
 from tritonops._runtime.internals import mark_static, pytree
 from tritonops._tensors.foreign import readable
 from tritonops._tensors.lasting import lasting
-from tritonops.data._fields import describe, flatten, option_per_field, stack_rows
+from tritonops.data._fields import Fields, describe, flatten, option_per_field, stack_rows
 from tritonops.data._replay.inputs import Lead, without_envs
 
 _PARTS = len(Ledger._fields)
@@ -200,9 +200,9 @@ class Storage:
             tensors.append(tensor.detach() if tensor.requires_grad else tensor)
         return tensors
 
-    def extras_for(self, extras: Any, lead: tuple[int, ...]) -> tuple[list[Tensor], list[Any]]:
+    def extras_for(self, fields: Fields, lead: tuple[int, ...]) -> tuple[list[Tensor], list[Any]]:
         """The stores of some of the extras, and the values for them, with these leading dims."""
-        fields, known = flatten(extras, "extras"), self.groups[-1].paths * self.has_extras
+        known = self.groups[-1].paths * self.has_extras
         places = {self.names[-i]: -i for i in range(1, len(known) + 1)}
         stores, values = [], []
         for name, value in zip(fields.names, fields.values):

@@ -47,7 +47,7 @@ class HostKeys(HostSampler):
         generator[1] = signed(clock + TICK)
 
     def whole_starts(self, out: Tensor, state: Tensor, length: int) -> None:
-        """It works on episodes, and only with priorities on every step."""
+        """Counts the windows of each episode. Only with priorities does it list every window."""
         (cursors, _, flags, _, tree), (envs, steps, _, _, _, levels) = self._ledger, self._sizes
         oldest, held = cursors[OLDEST], cursors[ADDED] - cursors[OLDEST]
         slot, env = np.divmod(np.flatnonzero(flags != 0), envs)
