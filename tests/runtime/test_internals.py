@@ -21,7 +21,7 @@ FEATURES = [
     "reduce",
     "mining",
 ]
-FEATURES += ["label_cache", "replay", "released"]
+FEATURES += ["label_cache", "replay", "advantages", "released"]
 
 
 def imported(path):

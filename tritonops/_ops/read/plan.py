@@ -112,10 +112,12 @@ def _prepared_steps(call: Call, outs: Sequence[Layout], reads: Sequence[Read]) -
     rows = reads[0].rows if reads else None
     if rows is None or rows.lenient or rows.indices.dtype not in (torch.int64, torch.int32):
         return None
-    left, index, batches = iter(outs), call.view(rows.indices), list[Any]()
-    for field, _, recipe, _ in reads:
-        if not (steps := field.on_cpu(call, list(islice(left, field.outputs)), index, recipe)):
+    left, index, batches = iter(outs), call.view(rows.indices), list[Any]([None] * len(reads))
+    own = [list(islice(left, read.field.outputs)) for read in reads]
+    # The shortest field comes first, so that an error names the range that an index must be in.
+    for i in sorted(range(len(reads)), key=lambda i: reads[i].field.tensors[0].shape[0]):
+        batches[i] = reads[i].field.on_cpu(call, own[i], index, reads[i].recipe)
+        if not batches[i]:
             call.steps.clear()
             return None
-        batches += steps
-    return batches
+    return [step for steps in batches for step in steps]
