@@ -59,7 +59,9 @@ def test_batches_and_states_are_those_of_a_resident_loader(backend, way, in_part
     assert_same(tensors(ours), tensors(usual))
     firsts = [next(iter(each)) for each in (usual, ours)]
     assert ours.state_dict() == usual.state_dict()
-    assert_same(tensors([firsts[0], usual.dataset[2]]), tensors([firsts[1], ours.dataset[2]]))
+    assert_same(tensors(firsts[:1]), tensors(firsts[1:]))
+    with tritonops.backend("torch" if way == "sharded" else backend):  # its dataset is on the host
+        assert_same(tensors([usual.dataset[2]]), tensors([ours.dataset[2]]))
     usual.load_state_dict(ours.state_dict())
     ours.load_state_dict(usual.state_dict())
     assert_same(tensors(pickle.loads(pickle.dumps(ours))), tensors(usual))

@@ -168,8 +168,8 @@ def test_views_draw_apart(backend):
 def test_a_letterbox_has_its_fill_and_says_where_the_image_is(backend):
     convert = Convert(layout="HWC", size=(200, 40), fit="letterbox", fill=114, scale=0.5)
     top, left, height, width = convert.placement(60, 90)
-    batch = InputTensor(3, convert)(photo())
-    inner = F.interpolate(photo().permute(2, 0, 1)[None].float(), (height, width), mode="bilinear")
+    batch = InputTensor(3, convert)(image := photo())
+    inner = F.interpolate(image.permute(2, 0, 1)[None].float(), (height, width), mode="bilinear")
     assert (top, left, height, width) == (86, 0, 27, 40)
     assert_close(batch, F.pad(inner, (0, 0, 86, 87), value=114) / 2, rtol=0, atol=5e-3)
     depth = Convert(torch.uint16, size=(4, 4), fit="letterbox", interpolation="nearest", fill=65535)

@@ -3,7 +3,7 @@
 import ast
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -56,6 +56,7 @@ class Augment:
     hue: float = 0
     grayscale: float = 0
     view: int = 0
+    _text: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.padding not in ("zeros", "reflect", "replicate"):
@@ -80,6 +81,12 @@ class Augment:
             raise ValueError("ratio is that of scale's window; give scale too")
         if self.padding != "zeros" and not self.shift:
             warnings.warn(f"padding={self.padding!r} has no effect without a shift", stacklevel=3)
+        self.__setstate__(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The text is made ahead, since torch 2.11 cannot trace its making."""
+        options = {name: value for name, value in state.items() if name != "_text"}
+        vars(self).update(options, _text=repr(options))
 
 
 def _range(name: str, value: Any, least: float, most: float) -> tuple[float, float]:
@@ -97,7 +104,7 @@ def changes_colour(augment: Augment | None) -> bool:
 
 def encode_augment(augment: Augment | None) -> str:
     """`augment` as text, the form in which it passes through an operator's schema."""
-    return "" if augment is None else repr(vars(augment))
+    return "" if augment is None else augment._text
 
 
 @lru_cache(maxsize=1024)
