@@ -254,7 +254,7 @@ CALLS = [
     ("prioritised-sample", "256 with n_step=3", ENVS, BATCH, PRIORITISED, 3),
     ("prioritised-windows", "32 of length 16", ENVS, BATCH, PRIORITISED, 3),
     ("prioritised-update", "256 keys", ENVS, BATCH, PRIORITISED, 1),
-    ("prioritised-whole", "32 whole windows of length 16", ENVS, BATCH, PRIORITISED, 5),
+    ("prioritised-whole", "32 whole windows of length 16", 8, BATCH, PRIORITISED, 5),
     ("keyed-read", "256 keys with n_step=3", ENVS, BATCH, {}, 2),
     ("keyed-future", "256 keys", ENVS, BATCH, {}, 1),
     ("keyed-rewards", "256 keys", ENVS, BATCH, {}, 2),
