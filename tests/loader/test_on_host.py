@@ -236,3 +236,12 @@ def test_memory_stays_within_prefetch_and_two_batches_and_is_given_back():
     del batches
     readers_end()
     assert not any(x.is_pinned() for x in pinned) and torch.cuda.memory_allocated() == before
+
+
+def test_a_part_may_move_between_batches():
+    parts = [torch.arange(i, i + 40).view(10, 4) for i in (0, 40)]
+    loader = DeviceDataLoader(Concat(parts), 20, device=DEVICE, resident=False)
+    for part in parts:
+        assert_same(list(loader), [torch.cat(parts)])
+        part.share_memory_().add_(1)
+    assert_same(list(pickle.loads(pickle.dumps(loader))), [torch.cat(parts)])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 from math import gcd, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,31 @@ from tritonops._tensors.checks import checked_tensor
 _SMALLER = "give resident=False, or store a smaller dtype and give a Convert"
 _CHUNK_BYTES = 2**24  # of a subset's rows that are gathered and moved together
 _LONG_RUN = 256  # rows; shorter runs are quicker to gather row by row than to copy one by one
+
+
+class _Memory(NamedTuple):
+    """One view that has every dense row of some parts among its own, and much else between them.
+
+    Row `n` of them all, if it lies in part `i`, is `windows[strides[i] * n + offsets[i]]`.
+    """
+
+    bases: list[int]  # the parts' addresses
+    windows: Tensor | None  # None if torch could not count its elements
+    strides: np.ndarray
+    offsets: np.ndarray
+
+    @staticmethod
+    def of(parts: Sequence[Tensor]) -> "_Memory":
+        bases, size = [x.data_ptr() for x in parts], parts[0][0].nbytes
+        lengths, strides = np.array([(len(x), x.stride(0) * x.itemsize) for x in parts]).T
+        firsts = np.array(bases) - min(bases)
+        step = gcd(size, *firsts.tolist(), *strides.tolist())
+        firsts, strides = firsts // step, strides // step
+        count, windows = int((firsts + (lengths - 1) * strides).max()) + 1, None
+        if count * size < 2**63:
+            memory = tensor_at(min(bases), (count - 1) * step + size)
+            windows = memory.as_strided((count, size), (step, 1))
+        return _Memory(bases, windows, strides, firsts - (lengths.cumsum() - lengths) * strides)
 
 
 class Concat:
@@ -66,8 +91,7 @@ class Concat:
         self.parts = [x.resolve_conj().resolve_neg() for x in tensors if len(x)] or tensors[:1]
         self._starts = np.array([0, *accumulate(map(len, self.parts))])
         self.dtype, self.shape = x.dtype, torch.Size((self._starts[-1], *x.shape[1:]))
-        self._row_bytes = prod(self.shape[1:]) * self.dtype.itemsize
-        self._steps = np.array([x.stride(0) * x.itemsize for x in self.parts])  # from row to row
+        self._memory: _Memory | None = None
         self._dense_rows = all(x[:1].is_contiguous() for x in self.parts)
 
     def __len__(self) -> int:
@@ -106,28 +130,23 @@ class Concat:
         offsets = F.pad(torch.cat(self._lengths).cumsum(0), (1, 0))
         return Ragged.of([spans_of(offsets), self], Ragged.from_rows([]).options)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_memory": None}
+
     def _gather(self, out: Tensor, rows: Tensor) -> None:
         """Dense rows are gathered by their addresses, in one call however many parts there are."""
-        numbers = numpy_view(rows).copy()
-        part = self._starts.searchsorted(numbers, "right") - 1
-        numbers -= self._starts[part]
+        numbers, memory = numpy_view(rows), self._memory
+        part = self._starts[1:].searchsorted(numbers, "right")
         if self._dense_rows:
-            bases = np.zeros(len(self.parts), np.int64)  # read anew, as torch may move a storage
-            bases[part] = 1
-            used = bases.nonzero()[0].tolist()
-            bases[used] = list(map(Tensor.data_ptr, map(self.parts.__getitem__, used)))
-            addresses = bases[part] + numbers * self._steps[part]
-            low = int(addresses.min())
-            step = gcd(int(np.gcd.reduce(addresses - low)), self._row_bytes)
-            count = (int(addresses.max()) - low) // step + 1
-            if count * self._row_bytes < 2**63:  # torch counts the elements of a view
-                memory = tensor_at(low, (count - 1) * step + self._row_bytes)
-                windows = memory.as_strided((count, self._row_bytes), (step, 1))
+            used = set(part.tolist())  # torch may move a storage, as for shared memory
+            if memory is None or any(self.parts[i].data_ptr() != memory.bases[i] for i in used):
+                memory = self._memory = _Memory.of(self.parts)
+            if memory.windows is not None:
+                places = memory.strides.take(part) * numbers + memory.offsets.take(part)
                 target = out.view(len(out), -1).view(torch.uint8)
-                torch.index_select(
-                    windows, 0, torch.from_numpy((addresses - low) // step), out=target
-                )
+                torch.index_select(memory.windows, 0, torch.from_numpy(places), out=target)
                 return
+        numbers = numbers - self._starts[part]
         for i in np.unique(part).tolist():
             places, chosen = map(torch.from_numpy, (np.flatnonzero(part == i), numbers[part == i]))
             indexable(out)[places] = indexable(self.parts[i]).index_select(0, chosen)
