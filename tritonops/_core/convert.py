@@ -131,6 +131,7 @@ class Convert:
     color: str = "bt601"
     _text: str = field(init=False, repr=False, compare=False)
     _axis: int | None = field(default=None, init=False, repr=False, compare=False)
+    _tensors: tuple[str, ...] = field(init=False, repr=False, compare=False)  # of mean and std
 
     def __post_init__(self) -> None:
         if self.dtype not in ELEMENTS or ELEMENTS[self.dtype].family in ("bool", "complex"):
@@ -161,9 +162,8 @@ class Convert:
         hint = {} if axis is None else {"_axis": axis}
         for name, value in (plain | extra | hint).items():
             object.__setattr__(self, name, value)
-        for name in ("mean", "std"):
-            if isinstance(plain[name], torch.Tensor):
-                extra[name] = _TENSOR
+        vars(self).update(_tensors=_given_as_tensors(plain))
+        extra |= dict.fromkeys(self._tensors, _TENSOR)
         integer = not ELEMENTS[self.dtype].floating
         blends = self.size is not None and self.interpolation != "nearest"
         if integer and (blends or extra.keys() & {"mean", "std"} or _scales(self)):
@@ -241,6 +241,12 @@ class Convert:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, memory_format=_named_in_torch(str(state["memory_format"])))
         vars(self).update(_text=self._text.removeprefix("@"))  # release 0.2 marked some
+        vars(self).update(_tensors=_given_as_tensors(state))
+
+
+def _given_as_tensors(options: dict[str, Any]) -> tuple[str, ...]:
+    """Known ahead, since `torch.compile` starts again after traced code has looked at a float."""
+    return tuple(name for name in ("mean", "std") if isinstance(options[name], torch.Tensor))
 
 
 def _values(statistic: Any) -> tuple[float, ...]:
@@ -254,8 +260,7 @@ def _scales(convert: Convert) -> bool:
 
 def statistics_of(converts: Sequence[Convert | None]) -> list[torch.Tensor]:
     """The means and stds that are tensors, in the order in which operators take them."""
-    values = [value for each in converts if each is not None for value in (each.mean, each.std)]
-    return [value for value in values if isinstance(value, torch.Tensor)]
+    return [getattr(each, name) for each in converts if each is not None for name in each._tensors]
 
 
 def _named_in_torch(name: str) -> Any:
