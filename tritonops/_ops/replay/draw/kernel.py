@@ -40,14 +40,15 @@ def draw_kernel(
     """
     cursors, rewards, flags, starts, tree = ledger
     draw = tl.program_id(0).to(tl.int64) * JOB.block + tl.arange(0, JOB.block)
-    listed = draw < count
     if not JOB.keyed:
         held = tl.load(totals + sizes.envs - 1)
         key = next_key(state)
+    listed = draw < count
     if JOB.keyed:
         alive, step, env, added = find(cursors, sizes, keys + draw * key_stride, listed)
         if JOB.prioritised:
             chance = tl.load(tree + step % sizes.steps * sizes.envs + env)
+            _record(chances, chance, draw, count)
     elif JOB.prioritised:
         if JOB.across:
             row, chance = descend_to_old(ledger, sizes, sums, sum_levels, key, draw, reach - 1)
@@ -55,6 +56,7 @@ def draw_kernel(
         else:
             row = descend(tree, sizes.levels, key, draw)
             chance = tl.load(tree + row, row < sizes.levels[1], other=0)
+        _record(chances, chance, draw, count)
         env = row % sizes.envs
         added = tl.load(cursors + ADDED * sizes.envs + env)
         step = added - 1 - (added - 1 - row // sizes.envs + sizes.steps) % sizes.steps
@@ -70,10 +72,6 @@ def draw_kernel(
         step = added - tl.load(totals + env) + rank
         if JOB.across:
             step -= reach - 1
-    if JOB.prioritised:
-        tl.store(chances + draw, chance, listed)
-        least = tl.min(tl.where(listed, chance, float("inf")), 0)
-        tl.store(chances + count + tl.program_id(0), least)
     if not JOB.keyed:
         if held == 0:
             tl.atomic_or(state + FAULTS, NO_RUN if JOB.across else EMPTY_SAMPLE, sem="relaxed")
@@ -123,6 +121,13 @@ def draw_kernel(
                 done += 1
         steps = (valid, step, last, env)
         _emit(out, (draw, listed, count), steps, (reward, discount, final), starts, sizes, JOB)
+
+
+@triton.jit
+def _record(chances: tl.tensor, chance: tl.tensor, draw: tl.tensor, count: tl.tensor) -> None:
+    tl.store(chances + draw, chance, draw < count)
+    least = tl.min(tl.where(draw < count, chance, float("inf")), 0)
+    tl.store(chances + count + tl.program_id(0), least)
 
 
 @triton.jit
