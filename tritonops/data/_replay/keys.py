@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from tritonops._core.checks import bounded, check_storage, whole_number
 from tritonops._ops.replay.on_cpu import check_priorities
-from tritonops._ops.replay.state import ADDED, EMPTY, OLDEST, TOTAL, Ledger, Request
+from tritonops._ops.replay.state import ADDED, EMPTY, OLDEST, Ledger, Request
 from tritonops._runtime.backend import on_host
 from tritonops._runtime.internals import pytree
 from tritonops._runtime.prepared import MISS
@@ -18,6 +18,7 @@ from tritonops._tensors.foreign import reading
 from tritonops.data._fields import flatten
 from tritonops.data._replay import inputs
 from tritonops.data._replay.calls import BufferCalls
+from tritonops.data._replay.packing import Runs
 from tritonops.data._replay.storage import Options, Storage
 from tritonops.data._replay_batches import Transitions, Windows
 
@@ -163,8 +164,7 @@ class KeyCalls:
         if self._storage is None:
             return torch.empty(0, dtype=torch.int64, device=self._device or "cpu")
         cursors = Ledger(*self._storage.ledger).cursors
-        env = torch.repeat_interleave(cursors[ADDED] - cursors[OLDEST])
-        step = (cursors[ADDED] - cursors[TOTAL])[env] + torch.arange(len(env), device=env.device)
+        env, step = Runs(cursors[OLDEST], cursors[ADDED]).listed()
         return step * self.num_envs + env + 1
 
     def read(self, key: Any, *, n_step: int | None = None) -> Transitions:
