@@ -71,22 +71,24 @@ def epoch(loader: Any, device: torch.device) -> float:
     return seconds(partial(deque, batches, 0), device) / len(loader)
 
 
-def waiting_share(parts: list[Any], device: torch.device, step: float) -> float:
+def waiting_share(parts: list[Any], device: torch.device, step: float, rounds: int) -> float:
     """Of a consumer's time, what it spends in `next` beyond what a resident loader takes."""
-    spent = []
-    for resident in (False, True):
-        data = np.concatenate(parts) if resident else Concat(parts)
-        next(
-            batches := iter(
-                DeviceDataLoader(data, BATCH_SIZE, True, device=device, resident=resident)
-            )
-        )
+
+    def in_next(loader: DeviceDataLoader) -> float:
+        next(batches := iter(loader))
         times = []
-        for _ in range(min(len(data) // BATCH_SIZE - 1, 40)):
+        for _ in range(len(loader) - 1):
             time.sleep(step)
             times.append(seconds(batches.__next__, torch.device("cpu")))
-        spent.append(float(np.mean(times)))
-    return max(spent[0] - spent[1], 0) / (step + spent[0])
+        return float(np.mean(times))
+
+    loader = partial(DeviceDataLoader, batch_size=BATCH_SIZE, shuffle=True, device=device)
+    timers = {
+        "on host": partial(in_next, loader(Concat(parts), resident=False)),
+        "resident": partial(in_next, loader(np.concatenate(parts))),
+    }
+    on_host, resident = timing.medians(timers, rounds).values()
+    return max(on_host - resident, 0) / (step + on_host)
 
 
 def measure(paths: list[Path], setting: bench.Setting) -> dict[str, str]:
@@ -135,7 +137,7 @@ def measure(paths: list[Path], setting: bench.Setting) -> dict[str, str]:
     bare, gather = (time / len(indices) for time in timing.medians(timers, setting.rounds).values())
     show("a bare index_select", bare)
     show("our gather from the shards", gather, bare)
-    share = waiting_share(parts, device, 4 * gather)
+    share = waiting_share(parts, device, 4 * gather, setting.rounds)
     figures["waiting, of a consumer that takes 4 gathers a step"] = f"{share:.1%}"
     if setting.on_gpu:
         pinned, target = out.pin_memory(), out.to(device)

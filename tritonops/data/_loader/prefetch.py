@@ -108,10 +108,8 @@ class Prefetcher:
         self._pending: dict[int, Future[list[Tensor]]] = {}
         self._process = os.getpid()
 
-    def read(self, number: int, gather: Callable[..., Any], rest: Any) -> list[Tensor]:
-        """`gather(tensors, *rest)`, where the tensors hold just the batch's rows, on the device."""
-        if self._process != os.getpid():  # a fork leaves the thread behind
-            self._start()
+    def _ask(self, number: int) -> None:
+        """Have the reader work on this batch and those that follow it."""
         order, slots = self._order, self._slots
         wanted = range(number, min(number + self._count, order.batching.batches))
         pending = self._pending = {n: self._pending[n] for n in wanted if n in self._pending}
@@ -120,14 +118,25 @@ class Prefetcher:
                 pending[n] = self._reader.submit(
                     slots[n % len(slots)].fill, order.table, order.rows(n)
                 )
-        if pending[number].exception():
-            pending.pop(number).result()  # it raises, and the next call reads the batch anew
-        tensors, slot = pending[number].result(), slots[number % len(slots)]
+
+    def read(self, number: int, gather: Callable[..., Any], rest: Any) -> list[Tensor]:
+        """`gather(tensors, *rest)`, where the tensors hold just the batch's rows, on the device."""
+        if self._process != os.getpid():  # a fork leaves the thread behind
+            self._start()
+        if number not in self._pending:
+            self._ask(number)
+        if self._pending[number].exception():
+            self._pending.pop(number).result()  # it raises, and the next call reads the batch anew
+        tensors, slot = self._pending[number].result(), self._slots[number % self._count]
         if not slot.uploaded:
-            return gather(tensors, *rest)
-        stream = torch.cuda.current_stream(self._device)
-        stream.wait_event(slot.uploaded)
-        try:
-            return gather(tensors, *rest)
-        finally:
-            slot.read.record(stream)
+            batch = gather(tensors, *rest)
+        else:
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_event(slot.uploaded)
+            try:
+                batch = gather(tensors, *rest)
+            finally:
+                slot.read.record(stream)
+        # The slot is free again. Woken earlier, the reader would keep Python's lock from `gather`.
+        self._ask(number + 1)
+        return batch
