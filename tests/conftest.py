@@ -4,6 +4,7 @@ With `SIMULATOR_GPUS=1` the simulator runs CUDA tensors, and the tests are those
 Every launch is recorded, so that tests can prove that a kernel ran.
 """
 
+import gc
 import os
 import shutil
 import zlib
@@ -13,6 +14,7 @@ from unittest import mock
 import pytest
 from hypothesis import HealthCheck, settings
 
+gc.set_threshold(100_000)  # at its usual pace, collecting takes a twelfth of the tests' time
 # Inductor would move Triton's cache in mid-run, and every kernel would be compiled again.
 os.environ.setdefault("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
 if os.environ.get("SIMULATOR_GPUS"):
@@ -61,6 +63,10 @@ torch.set_num_threads(1)
 def pytest_collectstart():
     """Before each file, since importing torch's own test tools loads a profile of theirs."""
     settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that a test's own `gc.collect()` does not go through all modules
 
 
 def pytest_addoption(parser):

@@ -224,6 +224,7 @@ IN_A_CHILD = [
 ]
 
 
+@pytest.mark.wide
 def test_nothing_ends_the_process(path):
     code = "import pathlib, sys, tests.checkpoint.test_file_safety as t\n"
     code += "for check in t.IN_A_CHILD: check(pathlib.Path(sys.argv[1])); print(check.__name__)"
@@ -264,6 +265,7 @@ def test_an_interrupted_save_leaves_the_old_file_or_the_new(path):
     assert [values for values, _ in itertools.groupby(found)] == [[0], [0, 1]]
 
 
+@pytest.mark.wide
 @ignore_skipped_cleanup
 def test_an_interrupted_load_into_happens_wholly_or_not_at_all(path):
     def make(value=0.0):

@@ -140,6 +140,7 @@ def test_no_transition_runs_over_the_reset_of_a_second_learn(backend, memory):
     assert_among(model.learn(16).replay_buffer, twin)
 
 
+@pytest.mark.integration
 def test_atari_steps_are_the_same_in_an_eighth_of_the_memory(backend):
     env = VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", 2, seed=0), 4)
     options = {"replay_buffer_kwargs": {"frame_stack": 4}, "learning_starts": 1000}
@@ -201,6 +202,7 @@ def test_longer_transitions_need_gamma():
         ReplayBuffer(9, spaces.Discrete(2), spaces.Discrete(2), n_steps=3)
 
 
+@pytest.mark.integration
 def test_only_the_adapter_needs_the_library():
     code = "import sys, tritonops.integrations; sys.exit('stable_baselines3' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

@@ -85,6 +85,7 @@ def test_lightning_resumes_with_the_same_batches(fit, tmp_path, loaders, options
         assert fit(loaders, resume=resume, max_epochs=4, **options) == unbroken[step:]
 
 
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("stops, validates", [((5, 10), False), ((4, 9), True)])
 def test_lightning_goes_on_after_max_steps_with_the_saved_seed(fit, tmp_path, stops, validates):

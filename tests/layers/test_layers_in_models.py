@@ -112,6 +112,7 @@ class Model(torch.nn.Module):
         return self.linear(self.sequence(data, labels).data).square().sum()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_recomputation_is_refused(backend, reentrant, compiled):

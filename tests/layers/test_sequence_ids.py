@@ -138,6 +138,7 @@ def test_reset_forgets_the_ids(backend):
     assert layer.cached(0).tolist() == [5]
 
 
+@pytest.mark.wide
 def test_ids_as_users_bring_them(backend):
     data, labels, ids = R(6, 2), tensor([0, 1, 0, 1, 0, 1]), tensor([3, 1, 3, 0, 2, 1])
     clean = DataSequence(1, seed=0)

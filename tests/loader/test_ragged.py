@@ -86,6 +86,7 @@ def test_any_dtype(backend, dtype, way):
     check_epoch(make(rows, 5, way), rows, way)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("way", [Pad(-100), Pack()], ids=repr)
 def test_a_convert_acts_on_the_steps_and_not_on_the_padding(backend, way):
     tokens = [row.to(torch.uint16) for row in R(20).split([5, 0, 9, 6])]

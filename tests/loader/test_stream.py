@@ -199,7 +199,9 @@ def test_replays_give_the_batches_of_an_eager_stream(backend, way):
         batches.load_state_dict(eager.state_dict())
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.wide)]
+)
 def test_a_step_compiles_whole_and_once(compiler):
     torch.compiler.reset()
     eager, batches = (make("shuffled", transform=lambda b: (b["x"], -b["y"])) for _ in range(2))

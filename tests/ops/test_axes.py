@@ -124,6 +124,7 @@ def close(ours, expected):
 ROWS_AS_CHANNELS = [4, 8], [0, 1, 2], Convert(channels=(2, 0), flip_rows=True), None
 
 
+@pytest.mark.wide
 @pytest.mark.filterwarnings("ignore:.*has samples of shape")
 @settings(max_examples=300)
 @example(ROWS_AS_CHANNELS)

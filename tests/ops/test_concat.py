@@ -48,6 +48,7 @@ def test_join_of_any_views(ours, theirs, data):
     assert_same(ours(tensors, dim), theirs(tensors, dim), strides=True)
 
 
+@pytest.mark.wide
 @settings(max_examples=10)
 @given(st.data())
 def test_out_may_be_any_view(data):
@@ -59,6 +60,7 @@ def test_out_may_be_any_view(data):
     assert_same(whole_storage(out), whole_storage(expected))
 
 
+@pytest.mark.wide
 @settings(max_examples=20)
 @given(st.data())
 def test_split_of_any_view(data):

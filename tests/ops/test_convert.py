@@ -67,6 +67,7 @@ def test_any_recipe_on_any_view(backend, data):
     assert_converts(data.draw(views(shape, dtype, values=pixel_values)), convert)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("width, held", [(224, 4), (1100, 4), (67, 4), (224, 3)])
 def test_pitched_bottom_up_frames_take_one_launch(backend, launches, width, held, memory_format):

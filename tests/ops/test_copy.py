@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 SIZED = [torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.complex128]
 
 
+@pytest.mark.wide
 @settings(max_examples=50)
 @given(st.data())
 def test_copy_of_any_view(data):
@@ -68,6 +69,7 @@ def test_transpose_in_place():
     assert_same(strided_copy_(x, x.T), R(70, 70).T)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("dtype", SIZED)
 @pytest.mark.parametrize("shape", [(144, 160), (67, 131), (7, 300), (304, 16)])
 def test_transposes(dtype, shape):

@@ -42,6 +42,7 @@ def test_a_peak_at_each_edge_of_a_tensor_and_of_its_chunks(backend):
     assert_same(foreach_max_abs(rows.unbind()), 1 + R(len(places)))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "dtypes, result",
     [
@@ -66,6 +67,7 @@ def test_offsets_past_32_bits(backend):
     assert_same(foreach_max_abs(tensors), expected(tensors, torch.int64))
 
 
+@pytest.mark.wide
 def test_256_tensors_take_two_launches_on_rocm_and_more_work_too(launches):
     parameter_bytes = 4096
     tensors = [randn(i % 7, i * 13) for i in range(1, 300)]

@@ -44,6 +44,7 @@ def sample(*batch, dtype=torch.float64):
     return torch.randn(*batch, 3, 2, 2, 2, dtype=dtype, device=DEVICE, requires_grad=True)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", CALLS)
 def test_gradcheck(name):
     options = {"fast_mode": True, "nondet_tol": 1e-12}
@@ -51,6 +52,7 @@ def test_gradcheck(name):
     assert gradgradcheck(CALLS[name][0], sample(), check_fwd_over_rev=True, **options)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", ["copy", "concat", "stack", "split", "gather"])
 def test_complex_gradcheck(name):
     assert gradcheck(
@@ -58,6 +60,7 @@ def test_complex_gradcheck(name):
     )
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", CALLS)
 def test_function_transforms(name):
     def results(f):

@@ -118,6 +118,7 @@ CASES = {
 }
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", CASES)
 def test_windows_are_those_of_padding_slicing_and_flipping(name, launches):
     """And all backends draw alike, in one launch that also carries the labels."""

@@ -56,6 +56,7 @@ def test_each_size_and_family_down_columns(dtype, launches):
     check(columns.view(203, 128), [0], "columns", launches)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "dtype, shape, part, dims, kernel",
     [
@@ -81,6 +82,7 @@ def test_each_tile_shape(dtype, shape, part, dims, kernel, launches):
         check(x.movedim(0, -1), [dims[0] - 1], kernel, launches, [argmax])
 
 
+@pytest.mark.wide
 def test_a_winner_at_every_place_of_rows_of_every_alignment(launches):
     check(torch.eye(131, dtype=torch.uint8, device=DEVICE), [1], "rows", launches)
 

@@ -113,6 +113,7 @@ CASES = [
 ]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("mode, dtype, rows, columns, view, names, options", CASES)
 def test_matches_a_plain_loop(backend, launches, mode, dtype, rows, columns, view, names, options):
     rng, long, valid_rows = random.Random(0), columns and columns[0] > LONG, 0

@@ -62,6 +62,7 @@ def test_samples(backend, name, dtype):
         assert_same(actual, expected, strides=name in ("cat", "stack", "clone"), any_nan=True)
 
 
+@pytest.mark.wide
 @pytest.mark.no_launch
 @pytest.mark.parametrize("name", ERROR_INPUTS)
 def test_error_inputs(backend, name):

@@ -23,6 +23,7 @@ def random_pieces(draw, count, dtype, rank):
     return pieces, dim
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "dtype", [torch.uint8, torch.half, torch.float32, torch.complex128], ids=str
 )
@@ -36,6 +37,7 @@ def test_new_sizes_and_repeated_ones(backend, dtype):
             assert_same(tritonops.split(joined, lengths, dim), pieces)
 
 
+@pytest.mark.wide
 def test_more_pieces_than_a_launch_takes(backend, launches):
     pieces = [noise(3, n % 7, dtype=torch.int32) for n in range(300)]
     for _ in range(3):

@@ -43,6 +43,7 @@ def augmented(images, convert, augment):
     return InputTensor(images.dim() - 1, convert, augment=augment, seed=0)(images)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("interpolation", MODES)
 def test_sizes_are_those_of_interpolate(backend, interpolation):
     image = photo()
@@ -61,6 +62,7 @@ def test_their_gradients(interpolation, fit):
         torch.autograd.gradcheck(InputTensor(3, convert), x, check_forward_ad=True, fast_mode=True)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("interpolation", MODES)
 def test_a_window_is_a_resized_crop(backend, launches, interpolation):
     images, augment = photo().expand(12, -1, -1, -1), Augment(crop=(16, 20), scale=(0.08, 1))
@@ -98,6 +100,7 @@ def test_no_window_leaves_its_image(image, scale, ratio):
     assert (top + height).max() <= image[0] and (left + width).max() <= image[1]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", ["brightness", "saturation", "grayscale"])
 def test_colours_are_torchvisions(backend, name):
     v2 = pytest.importorskip("torchvision.transforms.v2.functional")

@@ -31,6 +31,7 @@ def fields_and_index(draw, writable):
     return fields, values.to(draw(st.sampled_from([torch.int64, torch.int32])))[::2]
 
 
+@pytest.mark.wide
 @settings(max_examples=25)
 @given(fields_and_index(writable=False))
 def test_gather_from_any_views(case):

@@ -57,6 +57,7 @@ def test_unaligned_rows_across_tiles(backend, launches, shape):
     assert ran(launches) == {"unaligned"}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("dtype", [U8, F32])
 def test_unaligned_concat_split_gather_and_scatter_take_one_launch(backend, launches, dtype):
     widths = [37, 513, 3, 129, 16, 1001]
@@ -78,6 +79,7 @@ def test_unaligned_rows_with_a_cast(backend, launches):
     assert ran(launches) == {"pixels"}
 
 
+@pytest.mark.wide
 def test_rows_of_zeros_in_unaligned_and_pixel_tiles(backend, launches):
     """A window's steps past the end of what the buffer holds are zeros."""
     buffer = ReplayBuffer(8, device=DEVICE, convert={"image": Convert(mean=1, layout="HWC")})
@@ -90,6 +92,7 @@ def test_rows_of_zeros_in_unaligned_and_pixel_tiles(backend, launches):
     assert ran(launches) >= {"unaligned", "pixels"}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "dtype, channels, size",
     [
@@ -134,6 +137,7 @@ def test_three_channels_of_four(backend, launches):
     assert ran(launches) == {"pixels"}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "count, dtype, shape",
     [
@@ -184,6 +188,7 @@ def test_offsets_past_32_bits(backend, launches):
     assert ran(launches) == {"unaligned", "pixels", "planes_kernel", "stack_kernel"}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("positions", [9, 130, 1024, 1025])
 def test_a_small_scatter_with_duplicates_takes_one_launch(backend, launches, positions):
     def samples(n):

@@ -86,6 +86,7 @@ def test_many_draws_in_a_row_are_the_kernels():
     assert_same(*results)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("options", [*SHARING, {"priority_alpha": 0.5, "frame_stack": 2}])
 @on_device_paths
 def test_paths_that_never_read_on_the_host_agree(backend, options):
@@ -100,6 +101,7 @@ def test_paths_that_never_read_on_the_host_agree(backend, options):
     torch.testing.assert_close(play(), expected)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("sharing", SHARING)
 def test_one_long_episode_fills_the_whole_capacity(backend, sharing):
     buffer, log = filled(0, envs=1, steps=5, **sharing)
@@ -167,6 +169,7 @@ def test_last_of_equal_keys_wins_across_blocks(backend, pairs):
     torch.testing.assert_close(batch.weight, torch.where(batch.key == 1, 1, 1 / 3))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("count", [700, 9000])  # fewer and more than the leaves have parents
 def test_large_batches_of_keys_and_draws(backend, count):
     envs, zeros = 4096, np.zeros(4096, np.float32)

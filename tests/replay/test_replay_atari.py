@@ -48,6 +48,7 @@ def steps(request):
     return play(request.param, 70)
 
 
+@pytest.mark.wide
 def test_every_step_held_equals_the_log(backend, steps):
     buffer = ReplayBuffer(2 * 60, num_envs=2, device=DEVICE, frame_stack=4, seed=0)
     for *step, keep in steps:

@@ -53,6 +53,7 @@ def assert_as_adds(ours, twin, steps):
     assert_same(held(ours), held(twin), any_nan=True)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "name, envs, room",
     [
@@ -105,6 +106,7 @@ def test_long_runs_and_many_environments(backend, length, envs, room):
         assert_as_adds(ours, twin, episodes(count, envs))
 
 
+@pytest.mark.wide
 def test_more_chunks_than_any_program_sums_at_once(launches):
     steps, results = episodes(33_000, 17, ending=0.001), []
     steps["keep"][1:-1, 1] = False
@@ -165,6 +167,7 @@ FORMS = [
 ]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("envs, sharing", [(1, {}), (2, {}), (2, {"frame_stack": 2})])
 def test_steps_in_any_form_store_the_same(backend, envs, sharing):
     """One environment's come without that dim."""

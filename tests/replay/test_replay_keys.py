@@ -72,6 +72,7 @@ def test_whole_windows_are_drawn_by_their_first_step(backend, alpha):
     torch.testing.assert_close(windows.weight[:, 0], expected)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("alpha", [None, 1.0])
 def test_long_episodes_give_the_draws_of_the_reference(backend, alpha):
     """Windows and horizons here are longer than a tile, and the buffer has wrapped."""

@@ -78,6 +78,7 @@ CALLS = {
 }
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "name, envs", [*((name, 2) for name in CALLS), ("add of arrays", 1)], ids=str
 )
@@ -108,6 +109,7 @@ def test_an_interrupted_extend_of_plain_copies_happens_wholly_or_not_at_all():
         assert_all_or_nothing(lambda: copy.deepcopy(buffer), extend, repeats=False)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("ours, theirs", [(0, 6), (1, 6), (1, 0), (0, 1), (6, 1)])
 def test_an_interrupted_load_happens_wholly_or_not_at_all(ours, theirs):
     with tritonops.backend("torch"):  # loading is the same on all

@@ -73,6 +73,7 @@ def test_nans_casts_and_strides_make_no_reset(backend, envs):
     assert not truncated.any()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("envs, width", [(2, 7056), (9, 7056), (3, 10001)])
 def test_resets_anywhere_in_large_observations(backend, envs, width):
     buffer = ReplayBuffer(9 * envs, num_envs=envs, frame_stack=4)
@@ -265,6 +266,7 @@ def test_a_step_is_checked_even_after_many_good_ones(backend):
     assert len(buffer) == 3
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("envs", [1, 2])
 def test_each_of_many_fields_can_show_a_reset(backend, envs):
     def observation(changed):

@@ -94,6 +94,7 @@ with tritonops.backend("auto"):
 """
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "triton, cause", [("present", "TRITON_INTERPRET=1"), ("absent", "not installed")]
 )
@@ -116,6 +117,7 @@ with tritonops.backend("triton"):
 """
 
 
+@pytest.mark.integration
 def test_auto_warns_once_where_kernels_cannot_be_built(tmp_path):
     """Triton finds no compiler here, or without a GPU no driver."""
     settings = {"CC": None, "PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path)}

@@ -57,6 +57,7 @@ def test_200_batch_sizes_need_few_compilations(name):
     assert len(launches) >= 200 and max(variants.values()) <= 8
 
 
+@pytest.mark.wide
 def test_parameters_fit_a_device_that_holds_4096_bytes():
     with planning_for(Hardware(304, 4096)), planning_only() as launches:
         tritonops.stack([empty(5, 7)] * 300)

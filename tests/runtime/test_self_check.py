@@ -1,6 +1,7 @@
 import sys
 from importlib.metadata import Distribution
 
+import pytest
 import torch
 
 import tritonops
@@ -22,6 +23,7 @@ def test_it_passes_and_catches_a_wrong_kernel(monkeypatch, capsys, launches):
     assert _main() == 1 and "reduce: FAILED" in capsys.readouterr().out
 
 
+@pytest.mark.integration
 def test_the_kernels_run_in_tritons_interpreter():
     printed = run_python("-m", "tritonops", "--device", "cpu", TRITON_INTERPRET="1")
     assert "in the interpreter" in printed and "agrees with torch" in printed
