@@ -171,6 +171,7 @@ def test_list_columns_become_ragged():
         (lambda: Ragged(R(3), [1.5, 1.5]), r"lengths\[0\] is 1.5"),
         (lambda: Ragged(R(3), [1, 3, 1]), "add up to 5, but values has 3 steps; see row 1"),
         (lambda: Ragged.from_rows([R(2, 3), R(2, 4)]), r"rows\[1\] is .* \(2, 4\)"),
+        (lambda: Ragged.from_rows({"x": [[1], [2, 3]]}), "rows is a dict"),
         (lambda: make(some_rows(dtype=torch.uint8), way=Pad(-100)), r"data\[0\].*pad value -100"),
         (lambda: make(some_rows(), way=Pad(0.5)), "cannot hold the pad value 0.5"),
         (lambda: make(some_rows(2, 2), augment=[Augment(flip=True)]), "cannot have an Augment"),

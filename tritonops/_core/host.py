@@ -154,9 +154,9 @@ def joined_rows(rows: Any, name: str) -> tuple[Any, Any]:
         array = rows if isinstance(rows, torch.Tensor) else as_array_or_lists(rows, name)
         if isinstance(array, Lists):
             return as_tensor(array.values, name), array.lengths
-        if isinstance(array, np.ndarray) and array.dtype == object:
+        if isinstance(array, np.ndarray) and array.dtype == object and array.ndim:
             return joined_rows(list(array), name)
-        if (table := as_tensor(array, name)).dim() < 2:
+        if (table := as_tensor(array if array.ndim else rows, name)).dim() < 2:
             raise ValueError(f"{name} has shape {tuple(table.shape)}; a row needs a dim of steps")
         return table.flatten(0, 1), np.full(len(table), table.shape[1])
     if all(type(row) is list and _NUMBERS.issuperset(map(type, row)) for row in rows):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import astuple
+from functools import partial
 from numbers import Number
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -94,26 +95,33 @@ def lists_of_rows(nest: Any, lengths: Container[int]) -> list[tuple[Any, list[An
 def stack_rows(nest: Any, name: str, count: int) -> Any:
     """`nest`, with each list of `count` alike arrays, or alike nests of them, stacked as rows."""
 
-    def stack(*rows: Any) -> Any:
-        tensors = [readable(row, f"{name}[{i}]") for i, row in enumerate(rows)]
-        for i, row in enumerate(rows):
+    def stack(before: str, path: Any, *rows: Any) -> Any:
+        after = pytree.keystr(path)
+        names = [f"{before}[{i}]{after}" for i in range(len(rows))]
+        tensors = list(map(readable, rows, names))
+        for each, row in zip(names, rows):
             if isinstance(row, torch.Tensor):
-                check_storage(f"{name}[{i}]", row)
+                check_storage(each, row)
         stacked = torch.stack(tensors)
         for i, row in enumerate(tensors):
             promoted = stacked.is_floating_point() and not row.is_floating_point() and row.is_cpu
             if promoted and not stacked[i].to(row.dtype).equal(row):
                 raise TypeError(
-                    f"{name}[{i}] has integers that {stacked.dtype}, the dtype of other rows, "
+                    f"{names[i]} has integers that {stacked.dtype}, the dtype of other rows, "
                     "cannot hold; give all rows one dtype"
                 )
         return stacked
 
-    def visit(value: Any) -> Any:
-        rows = _is_rows(value, (count,))
-        return pytree.tree_map(stack, *value, is_leaf=_is_numbers) if rows else value
+    def visit(path: Any, value: Any) -> Any:
+        if not _is_rows(value, (count,)):
+            return value
+        return pytree.tree_map_with_path(
+            partial(stack, name + pytree.keystr(path)), *value, is_leaf=_is_numbers
+        )
 
-    return pytree.tree_map(visit, nest, is_leaf=lambda x: _is_numbers(x) or _is_rows(x, (count,)))
+    return pytree.tree_map_with_path(
+        visit, nest, is_leaf=lambda x: _is_numbers(x) or _is_rows(x, (count,))
+    )
 
 
 def builder(structure: Any) -> Callable[[list[Any]], Any]:
