@@ -22,11 +22,12 @@ from tests.support import (
     noise,
     tensor,
 )
+from tests.support.augmenting import draws_of, outcomes
 from tritonops import Augment, Convert, gather_rows
 from tritonops._ops.images.recipe import encode_recipes
 from tritonops._runtime.launch import H100
 from tritonops._runtime.prepared import planning_for
-from tritonops.data import DeviceDataLoader, ReplayBuffer, UniformSampler, WeightedSampler
+from tritonops.data import DeviceDataLoader, UniformSampler, WeightedSampler
 from tritonops.nn import InputTensor
 
 U8 = torch.uint8
@@ -35,30 +36,6 @@ MEAN, STD = (0.4, 0.5, 0.6), (0.2, 0.25, 0.5)
 
 def per_plane(values):
     return tensor(values).view(-1, 1, 1)
-
-
-def outcomes(image, augment, finish=lambda x: x):
-    """All that `augment` can make of a float (..., H, W) image, by its draw."""
-    shift, side, (height, width) = augment.shift, augment.cutout, augment.crop or image.shape[-2:]
-    mode = augment.padding.replace("zeros", "constant")
-    padded = F.pad(image.flatten(0, -3), [shift] * 4, mode).unflatten(0, image.shape[:-2])
-    corners = range(padded.shape[-2] - height + 1), range(padded.shape[-1] - width + 1)
-    cuts = list(product(range(height - side + 1), range(width - side + 1))) if side else [(0, 0)]
-    results = {}
-    for top, left, flip, (y, x) in product(*corners, range(1 + augment.flip), cuts):
-        window = padded[..., top : top + height, left : left + width]
-        result = finish(window.flip(-1) if flip else window).clone()
-        result[..., y : y + side, x : x + side] = 0
-        results[top, left, flip, y, x] = result
-    return results
-
-
-def draws_of(batch, possible):
-    """The draw that gave each sample, which must be one of the `possible` outcomes."""
-    keys, results = list(possible), torch.stack(list(possible.values()))
-    errors, best = torch.cdist(batch.flatten(1).double(), results.flatten(1).double(), 1).min(1)
-    assert batch.shape[1:] == results.shape[1:] and errors.max() < 1e-4 * batch[0].numel()
-    return [keys[i] for i in best.tolist()]
 
 
 def resized(image, size, inner=None):
@@ -343,55 +320,6 @@ def test_gradients_transforms_and_export():
         loss = gathered(leaf).square().sum()
         std *= 2  # as running statistics do
         assert_close(torch.autograd.grad(loss, leaf), expected)
-
-
-@pytest.mark.parametrize("frame_stack", [None, 2])
-def test_replay(launches, frame_stack):
-    """All backends draw alike, and the steps are those that the seed gives without an Augment."""
-    frames, augment = torch.randint(1, 256, (5, 6, 8)).to(DEVICE, U8), Augment(shift=1, flip=True)
-    stacks, std = frames.unfold(0, 2, 1).movedim(-1, 1), tensor([2.0, 4.0])
-
-    def sampled(**options):
-        buffer = ReplayBuffer(8, frame_stack=frame_stack, seed=2, **options)
-        with tritonops.backend("torch"):
-            for i in range(3):
-                buffer.add(stacks[None, i], [i], 0.0, stacks[None, i + 1], i == 2, False)
-        buffer = pickle.loads(pickle.dumps(buffer))
-        return [buffer.sample_windows(30, 2), buffer.sample(30), buffer.sample(30)]
-
-    results = []
-    for backend in BACKENDS:
-        with tritonops.backend(backend):
-            results.append(sampled(augment=augment, convert=Convert(mean=1, std=std)))
-    assert len(launches) == 6
-    with tritonops.backend("torch"):
-        plain = sampled()
-    for result in results[1:]:
-        assert_close(result, results[0])
-    assert_same([batch.key for batch in results[0]], [batch.key for batch in plain])
-
-    def draws(images, steps):
-        possible = [
-            outcomes(x.float(), augment, lambda x: (x - 1) / std.view(2, 1, 1)) for x in stacks
-        ]
-        return [draws_of(x[None], possible[step])[0] for x, step in zip(images, steps.tolist())]
-
-    windows, first, second = results[0]
-    ours = draws(first.obs, first.action)
-    for other in draws(first.next_obs, first.action + 1), draws(second.obs, second.action):
-        assert sum(a == b for a, b in zip(ours, other)) < 10
-    whole = windows.valid[:, 1]
-    columns = [draws(windows.obs[whole, i], windows.action[whole, i]) for i in range(2)]
-    assert columns[0] == columns[1] and len(set(columns[0])) > 5
-    assert not whole.all() and not windows.obs[~whole, 1].any()
-
-
-def test_replay_refuses_a_misfit_and_stays_empty():
-    buffer = ReplayBuffer(8, augment={"pixels": Augment(crop=(5, 5))})
-    obs = {"pixels": R(1, 4, 4)}
-    with pytest.raises(ValueError, match=r"obs\['pixels'\] has images of 4 x 4"):
-        buffer.add(obs, [0], 0.0, obs, False, False)
-    assert len(buffer) == 0
 
 
 def test_tensors_compare_by_their_present_values():
