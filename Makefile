@@ -10,7 +10,7 @@ WITHOUT_GPU := import torch; print('' if torch.cuda.is_available() else '-m simu
 # Python compiles the modules that are used and keeps them, which saves each later process seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-kernels test test-wide test-integration test-oldest lint audit bench sweep gpu-check
+.PHONY: demo demo-kernels test test-wide test-integration test-oldest check-wheel lint audit bench sweep gpu-check
 
 demo: $(READY)
 	$(PYTHON) -m examples.triplet_mnist $(ARGS)
@@ -32,8 +32,11 @@ test-integration: $(READY)
 	$(PYTEST) -m integration $(ARGS)
 
 # The GPU check's rehearsal, on the oldest torch and with no optional package.
-test-oldest:
-	$(MAKE) .venv-oldest/ready gpu-check VENV=.venv-oldest EXTRAS=pytest PINS="torch==2.11.* triton==3.6.*" ARGS=--rehearse
+test-oldest: .venv-oldest/ready
+	$(MAKE) gpu-check VENV=.venv-oldest ARGS=--rehearse
+
+check-wheel:
+	.ci/check-wheel
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .
@@ -59,7 +62,9 @@ $(VENV)/rivals: $(VENV)/ready
 	$(VENV)/bin/python -m pip install --quiet -e ".[bench]"
 	touch $@
 
-$(VENV)/ready: pyproject.toml
-	python3 -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet --no-compile -e ".[$(EXTRAS)]" $(PINS)
+.venv-oldest/ready: EXTRAS = pytest
+.venv-oldest/ready: PINS = torch==2.11.* triton==3.6.*
+$(sort $(VENV)/ready .venv-oldest/ready): pyproject.toml
+	python3 -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile -e ".[$(EXTRAS)]" $(PINS)
 	touch $@

@@ -7,6 +7,7 @@ trips, give the workload a traced size equal to its large one. perf/budgets.py h
 """
 
 import argparse
+import gc
 import multiprocessing
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -100,7 +101,8 @@ def sectors_holding(region: Region) -> int:
     if index is not None:
         coordinates[0] = np.array(index.tolist())
     offsets = sum(np.ix_(*(each * stride for each, stride in zip(coordinates, tensor.stride()))))
-    return len(np.unique((tensor.data_ptr() + offsets * tensor.itemsize) // SECTOR))
+    sectors = np.sort((tensor.data_ptr() + offsets * tensor.itemsize) // SECTOR, axis=None)
+    return np.count_nonzero(np.diff(sectors, prepend=-1))  # far quicker than `np.unique`
 
 
 def count(workload: Workload) -> tuple[list[Launched], list[simulator.Run], dict[str, float]]:
@@ -243,6 +245,7 @@ def _run_row(workload: Workload, run: simulator.Run) -> dict[str, Any]:
 def _audited(args: argparse.Namespace, name: str) -> tuple[Any, list[Any], list[str]]:
     """In a worker process: the workload's row, the rows of its runs, and its faults."""
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)  # compiling makes many objects
     simulator.install()
     workload = next(each for each in WORKLOADS if each.name == name)
     found = examine(workload, args.targets)

@@ -17,6 +17,9 @@ from hypothesis import HealthCheck, settings
 gc.set_threshold(100_000)  # at its usual pace, collecting takes a twelfth of the tests' time
 # Inductor would move Triton's cache in mid-run, and every kernel would be compiled again.
 os.environ.setdefault("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
+# Inductor would spend half a minute on trying the CPU's vector instructions and on its headers.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
 if os.environ.get("SIMULATOR_GPUS"):
     import simulator
 
