@@ -1,11 +1,13 @@
 """`Ragged.around`: the steps near each step, within its episode."""
 
 import pickle
+import random
 
 import numpy as np
 import pytest
 import torch
 
+import tritonops
 from tests.support import DEVICE, assert_same
 from tritonops import Augment, Convert
 from tritonops.data import Concat, DeviceDataLoader, Pad, Ragged
@@ -33,6 +35,21 @@ def test_batches(backend, offsets, options):
     loader = pickle.loads(pickle.dumps(loader_of(offsets, 9, True, **options)))
     for chunks, rows in loader:
         assert_same(chunks, expected(rows.tolist(), offsets))
+
+
+def test_a_subset_keeps_only_the_steps_that_it_reads():
+    draw = random.Random(0)
+    with tritonops.backend("torch"):
+        for _ in range(100):
+            offsets = draw.choices(range(-9, 10), k=draw.randint(1, 4))
+            field, rows = Ragged(STEPS, LENGTHS).around(offsets), torch.arange(17)
+            for count in (12, 7):
+                chosen = torch.tensor(draw.choices(range(len(rows)), k=count))
+                tensors = field.subset(chosen, lambda x, rows: x[rows])
+                field, rows = field.of(tensors, field.options), rows[chosen]
+                assert len(tensors[2]) <= 2 * len(offsets) * count
+                (batch,) = DeviceDataLoader(field, count, device=DEVICE)
+                assert_same(batch, expected(rows.tolist(), offsets))
 
 
 def test_the_steps_of_a_row_share_their_draw_in_epochs_and_streams(backend):

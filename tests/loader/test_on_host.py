@@ -1,5 +1,6 @@
 """`resident=False` and `Concat`: the batches of a resident loader, and nothing left behind."""
 
+import copy
 import gc
 import os
 import pickle
@@ -22,6 +23,7 @@ from tritonops.data import (
     LabelSampler,
     LengthSampler,
     Pack,
+    Pad,
     Ragged,
     UniformSampler,
 )
@@ -35,7 +37,7 @@ WAYS = {
     "sharded": {"shuffle": True, "shard": True, "rank": 0, "world_size": 2},
     "by label": {"sampler": LabelSampler(np.arange(ROWS) % 5, 2), "ragged": Pack()},
     "by length": {"sampler": LengthSampler(list(map(len, TEXT)), 5000)},
-    "listed": {"sampler": [5, 4, 4, 40, 0]},
+    "listed": {"sampler": [5, 4, 4, 40, 0], "ragged": Pad(length=4, side="left")},
 }
 
 
@@ -87,6 +89,30 @@ def test_parts_of_any_layout_and_datasets(tmp_path):
     first, second = (TensorDataset(torch.arange(3) + n, torch.zeros(3)) for n in (0, 10))
     ((x, _),) = DeviceDataLoader(Subset(ConcatDataset([first + second, first]), [4, 8]), 9)
     assert x.tolist() == [11, 2]
+
+
+def test_a_concat_counts_rows():
+    parts = Concat([Ragged.from_rows([[1, 2, 3], [4]]), Ragged.from_rows([[5, 6]])])
+    twice = Concat([parts, parts])
+    assert len(twice) == 6 and twice.lengths.tolist() == [3, 1, 2] * 2
+    with tritonops.backend("torch"):
+        (batch,) = DeviceDataLoader(twice, 6, ragged=Pack())
+    assert batch.values.tolist() == [1, 2, 3, 4, 5, 6] * 2
+    for whole, rows in ((parts, slice(2)), (Concat([IMAGES]), slice(0, 9, 2))):
+        with pytest.raises(TypeError, match="give it indices"):
+            whole[rows]
+
+
+@pytest.mark.parametrize("around", [False, True])
+def test_steps_that_no_batch_holds_are_not_read(around):
+    rows = Ragged(torch.arange(40_000), [10_000] * 4)
+    data, options = (rows.around([0, 900]), {}) if around else (rows, {"ragged": Pad(length=2)})
+    with tritonops.backend("torch"):
+        batches = iter(DeviceDataLoader(data, 2, device=DEVICE, resident=False, **options))
+        first = [[0, 900], [1, 901]] if around else [[0, 1], [10_000, 10_001]]
+        assert next(batches).values.tolist() == first
+    buffers = batches._prefetcher._slots[0]._buffers.copy()
+    assert all(len(buffer.host) <= 6 for buffer in buffers.values())
 
 
 def test_refusals():
@@ -149,6 +175,34 @@ def test_a_finished_or_dropped_iterator_leaves_no_thread():
         gc.enable()
 
 
+def test_a_dropped_iterator_reads_no_further():
+    dropped, reads = threading.Event(), []
+
+    class Held(Dense):
+        def subset(self, rows, take):
+            reads.append(rows)
+            assert len(reads) == 1 or dropped.wait(20)
+            return super().subset(rows, take)
+
+    with tritonops.backend("torch"):
+        next(iter(DeviceDataLoader(Held([torch.arange(20)]), resident=False, prefetch=9)))
+    dropped.set()
+    readers_end()
+    assert len(reads) <= 2
+
+
+def outlive_the_main_thread():
+    def train():
+        seen = [next(batches := iter(DeviceDataLoader(torch.arange(20), 2, resident=False)))]
+        started.set()
+        threading.main_thread().join()
+        print(torch.cat([*seen, *batches]).tolist())
+
+    started = threading.Event()
+    threading.Thread(target=train).start()
+    started.wait()
+
+
 def interrupt_fork_and_exit():
     import signal
 
@@ -200,6 +254,12 @@ next(still_reading := iter(DeviceDataLoader(IMAGES, resident=False)))"""
     run_python("-c", program, OMP_NUM_THREADS="1", TRITON_INTERPRET=None)
 
 
+@pytest.mark.integration
+def test_a_thread_goes_on_after_the_main_one_has_ended():
+    program = "from tests.loader.test_on_host import *; outlive_the_main_thread()"
+    assert run_python("-c", program, TRITON_INTERPRET=None) == f"{list(range(20))}\n"
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("prefetch", [1, 3])
 @pytest.mark.parametrize("looks", [False, True])
@@ -217,6 +277,34 @@ def test_switching_streams_and_keeping_batches(prefetch, looks):
     readers_end()
     torch.cuda.synchronize()
     assert_same(torch.cat(kept), data)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize("drops", [False, True])
+def test_the_order_and_the_seed_are_safe_on_another_stream(resident, drops):
+    def batches():
+        options = {"augment": Augment(flip=True), "seed": 0, "resident": resident}
+        return iter(DeviceDataLoader(data, 4, True, device=DEVICE, **options))
+
+    data = IMAGES.to(DEVICE) if resident else IMAGES
+    expected, (first, second) = list(batches())[1].cpu(), (torch.cuda.Stream() for _ in range(2))
+    with torch.cuda.stream(first):
+        next(iterator := batches())
+    with torch.cuda.stream(second):
+        batch = next(iterator)
+    if drops:
+        del iterator
+        with torch.cuda.stream(first):
+            assert not torch.cat([torch.zeros(ROWS, device=DEVICE) for _ in range(9)]).any()
+    with torch.cuda.stream(second):
+        assert_same(batch, expected)
+
+
+@pytest.mark.cuda
+def test_an_iterator_can_be_copied():
+    next(batches := iter(DeviceDataLoader(IMAGES, 4, True, device=DEVICE)))
+    assert_same(list(copy.deepcopy(batches)), list(batches))
 
 
 @pytest.mark.cuda

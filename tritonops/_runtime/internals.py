@@ -65,6 +65,9 @@ EMPTY_STRIDED = {
     for device in ("cpu", "cuda")
 }
 current_gpu = _optional("torch._C:_cuda_getDevice", torch.cuda.current_device)
+current_stream_handle = _optional(
+    "torch._C:_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
 increment_version = _optional("torch._C:_increment_version", torch.autograd.graph.increment_version)
 # As `torch.compiler.disable`, without the second that it takes to import the compiler.
 disable_compiler = _optional("torch:_disable_dynamo", torch.compiler.disable)

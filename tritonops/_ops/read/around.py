@@ -78,20 +78,24 @@ class Around(Field):
         x = self.tensors[2]
         return f"{count} rows of {x.dtype} steps of shape {tuple(x.shape[1:])} at {self.options}"
 
-    def _runs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The first offset that each of these rows reads, and the steps from there to its last."""
-        _, least, greatest = (x[:, 0] for x in self._chosen(rows))
-        first, last = (least.clamp(min=x(self.options)).minimum(greatest) for x in (min, max))
-        return first, last - first + 1
+    def _kept_offsets(self) -> Tensor:
+        """Sorted: each offset, and the next one towards 0, which holds an episode's edge for it."""
+        offsets = self.tensors[1].long()
+        return torch.cat([offsets, offsets - offsets.sign()]).unique()
 
     def subset(self, rows: Tensor, take: Callable[..., Tensor]) -> list[Tensor]:
-        (first, lengths), places = self._runs(rows), torch.cat(self._chosen(rows), 1)
-        values = take(self.tensors[2], places[:, 0] + first, lengths)
-        places[:, 0] = lengths.cumsum(0) - lengths - first
-        return [places, self.tensors[1], values]
+        """Each row gets its own steps at the kept offsets, and offsets then count among those."""
+        (step, least, greatest), kept = self._chosen(rows), self._kept_offsets()
+        values = take(self.tensors[2], (step + kept.clamp(least, greatest)).flatten())
+        zero = (kept < 0).sum()
+        step = torch.arange(len(rows), device=kept.device)[:, None] * len(kept) + zero
+        least = (kept <= least).sum(1, keepdim=True) - 1 - zero
+        greatest = (kept < greatest).sum(1, keepdim=True) - zero
+        offsets = torch.searchsorted(kept, self.tensors[1].long()) - zero
+        return [torch.cat([step, least, greatest], 1), offsets.int(), values]
 
     def subset_bytes(self, rows: Tensor) -> int:
-        return 24 * len(rows) + int(self._runs(rows)[1].sum()) * self.tensors[2][:1].nbytes
+        return len(rows) * (24 + len(self._kept_offsets()) * self.tensors[2][:1].nbytes)
 
     def items(self, value: Any) -> Sequence[Any]:
         return list(map(Padded._make, zip(*value)))

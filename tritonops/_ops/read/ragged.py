@@ -204,12 +204,17 @@ class Ragged(Field):
         values = self.tensors[1]
         return f"{count} rows of {values.dtype} steps of shape {tuple(values.shape[1:])}"
 
-    def subset(self, rows: Tensor, take: Callable[..., Tensor]) -> list[Tensor]:
+    def _kept(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """As `_chosen`, without the steps that a fixed length cuts off."""
         first, lengths = self._chosen(rows)
+        return first, lengths if self.measures else lengths.clamp(max=self.options[1])
+
+    def subset(self, rows: Tensor, take: Callable[..., Tensor]) -> list[Tensor]:
+        first, lengths = self._kept(rows)
         return [spans_of(F.pad(lengths.cumsum(0), (1, 0))), take(self.tensors[1], first, lengths)]
 
     def subset_bytes(self, rows: Tensor) -> int:
-        return 8 * len(rows) + int(self._chosen(rows)[1].sum()) * self.tensors[1][:1].nbytes
+        return 8 * len(rows) + int(self._kept(rows)[1].sum()) * self.tensors[1][:1].nbytes
 
     def items(self, value: Any) -> Sequence[Any]:
         return [row[mask] for row, mask in zip(value.values, value.mask)]

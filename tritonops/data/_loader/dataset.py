@@ -29,6 +29,7 @@ def read_dataset(dataset: Any, device: torch.device | None, progress: bool) -> F
     for name, model in zip(first.names, models):
         shape, place = (length, *model.shape), device or model.device
         advice = "store a smaller dtype, and give a Convert"
+        advice = advice if place.type == "cpu" else f"give resident=False, or {advice}"
         with allocating(
             f"{length:,} items like {name}", prod(shape) * model.itemsize, place, advice
         ):

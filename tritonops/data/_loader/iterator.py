@@ -9,6 +9,7 @@ from torch.cuda import is_current_stream_capturing
 
 from tritonops._ops.images.recipe import statistics_on
 from tritonops._ops.sampling.random import stream_key
+from tritonops._runtime.streams import SharedWithStreams
 from tritonops._runtime.upload import upload
 from tritonops.data._loader.cursor import Cursor, Mark, Origin
 from tritonops.data._loader.epochs import Epochs
@@ -102,6 +103,7 @@ class EpochIterator:
             if table.home:  # each batch's rows come by themselves, and in order
                 places = np.arange(len(rows)) - np.repeat(starts, np.diff([*starts, len(rows)]))
                 rows = upload(torch.from_numpy(places), self._device, "the order of rows")
+            self._shared = SharedWithStreams(rows, self._generator) if self._on_gpu else None
             self._start, self._rows, self._first, self._chunk = first, rows, batches.start, batches
         self._full = min(batches.stop, self.batching.full_batches)
         batch = self._read(number, start - self._start, count)
@@ -111,6 +113,8 @@ class EpochIterator:
 
     def _read(self, number: int, start: int, count: int) -> Any:
         table, transform = self._table, self._loader.transform
+        if self._shared:
+            self._shared.before_reading()
         means = table.statistics and statistics_on(self._device, table.statistics)
         sizes = self._sizes and self._sizes[number - self._first]
         if self._prefetcher:

@@ -95,7 +95,7 @@ class _Slot:
 
 
 class Prefetcher:
-    """For one epoch. Once it is dropped its thread ends, after the batches that it has begun."""
+    """For one epoch. Once it is dropped its thread ends, after the batch that it has begun."""
 
     def __init__(self, order: Order, device: torch.device, ahead: int) -> None:
         self._order, self._device, self._process = order, device, -1
@@ -105,6 +105,7 @@ class Prefetcher:
         stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._slots = [_Slot(self._device, stream) for _ in range(self._count)]
         self._reader = ThreadPoolExecutor(1, "tritonops-reader")
+        weakref.finalize(self, self._reader.shutdown, wait=False, cancel_futures=True)
         self._pending: dict[int, Future[list[Tensor]]] = {}
         self._process = os.getpid()
 
@@ -115,9 +116,19 @@ class Prefetcher:
         pending = self._pending = {n: self._pending[n] for n in wanted if n in self._pending}
         for n in wanted:
             if n not in pending:
-                pending[n] = self._reader.submit(
-                    slots[n % len(slots)].fill, order.table, order.rows(n)
-                )
+                pending[n] = self._submit(slots[n % len(slots)].fill, order.table, order.rows(n))
+
+    def _submit(self, *work: Any) -> Future[list[Tensor]]:
+        try:
+            return self._reader.submit(*work)
+        except RuntimeError:  # Python shuts its pools once the main thread has ended
+            self._reader.shutdown()
+        future = Future[list[Tensor]]()
+        try:
+            future.set_result(work[0](*work[1:]))
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
     def read(self, number: int, gather: Callable[..., Any], rest: Any) -> list[Tensor]:
         """`gather(tensors, *rest)`, where the tensors hold just the batch's rows, on the device."""

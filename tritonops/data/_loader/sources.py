@@ -64,7 +64,7 @@ class Concat:
 
     device = torch.device("cpu")
     parts: list[Tensor]
-    _lengths: list[Tensor]
+    _ragged: list[Ragged]
 
     def __init__(self, parts: Sequence[Any]) -> None:
         if not isinstance(parts, (list, tuple)) or not parts:
@@ -72,10 +72,10 @@ class Concat:
         parts = [
             x
             for part in parts
-            for x in (part.parts if isinstance(part, Concat) and not part._lengths else [part])
+            for x in ((part._ragged or part.parts) if isinstance(part, Concat) else [part])
         ]
         ragged = isinstance(parts[0], Ragged)
-        self._lengths = [part.lengths for part in parts if isinstance(part, Ragged)]
+        self._ragged = [part for part in parts if isinstance(part, Ragged)]
         tensors: list[Tensor] = []
         for i, part in enumerate(parts):
             if isinstance(part, Ragged) != ragged:
@@ -95,12 +95,22 @@ class Concat:
         self._dense_rows = all(x[:1].is_contiguous() for x in self.parts)
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return sum(map(len, self._ragged)) if self._ragged else self.shape[0]
+
+    @property
+    def lengths(self) -> Tensor:
+        """As `Ragged.lengths`, for parts that are `Ragged`s."""
+        if not self._ragged:
+            raise AttributeError("only a Concat of Raggeds has lengths")
+        return torch.cat([part.lengths for part in self._ragged])
 
     def __getitem__(self, rows: slice) -> Tensor:
         """A run of rows, which is a view if it lies in one part."""
-        if not isinstance(rows, slice):
-            raise TypeError("only a loader reads a Concat; for a Ragged, join Raggeds of its parts")
+        if not isinstance(rows, slice) or rows.step not in (None, 1) or self._ragged:
+            raise TypeError(
+                "only a loader reads a Concat; give it indices to choose rows, "
+                "and for a Ragged, join Raggeds of the parts"
+            )
         start, stop, _ = rows.indices(len(self))
         first, last = (self._starts[1:-1].searchsorted(row, "right") for row in (start, stop - 1))
         offsets = self._starts[first : max(last, first) + 1].tolist()
@@ -119,16 +129,16 @@ class Concat:
         Returns:
             A field with a row for each step.
         """
-        if not self._lengths:
+        if not self._ragged:
             raise TypeError("around needs the lengths of episodes; give Raggeds as the parts")
-        return Around(self, torch.cat(self._lengths), offsets)
+        return Around(Concat(self.parts), self.lengths, offsets)
 
     def _field(self) -> Field | None:
         """If its parts are ragged: the field whose values it holds."""
-        if not self._lengths:
+        if not self._ragged:
             return None
-        offsets = F.pad(torch.cat(self._lengths).cumsum(0), (1, 0))
-        return Ragged.of([spans_of(offsets), self], Ragged.from_rows([]).options)
+        offsets = F.pad(self.lengths.cumsum(0), (1, 0))
+        return Ragged.of([spans_of(offsets), Concat(self.parts)], Ragged.from_rows([]).options)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_memory": None}

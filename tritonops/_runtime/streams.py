@@ -1,0 +1,31 @@
+"""Tensors of ours that outlive a call, whose caller may then change its CUDA stream."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonops._runtime.internals import current_stream_handle
+
+
+class SharedWithStreams:
+    """Tensors of one GPU that the current stream is making, and that any stream may read."""
+
+    def __init__(self, *tensors: Tensor | None) -> None:
+        self._tensors = [tensor for tensor in tensors if tensor is not None]
+        self._gpu = self._tensors[0].device.index
+        self._made = torch.cuda.current_stream(self._gpu).record_event()
+        self._readers = {current_stream_handle(self._gpu)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An event cannot be copied, and copied tensors need a new one."""
+        return SharedWithStreams, tuple(self._tensors)
+
+    def before_reading(self) -> None:
+        """A new stream waits until they are made, and their memory then waits for that stream."""
+        if (handle := current_stream_handle(self._gpu)) not in self._readers:
+            stream = torch.cuda.current_stream(self._gpu)
+            stream.wait_event(self._made)
+            for tensor in self._tensors:
+                tensor.record_stream(stream)
+            self._readers.add(handle)
