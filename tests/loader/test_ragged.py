@@ -1,6 +1,7 @@
 """Rows of differing length, against lists of rows."""
 
 import pickle
+from itertools import product
 
 import numpy as np
 import pytest
@@ -202,6 +203,22 @@ def test_bad_values_raise_on_the_host(backend):
         pad_rows(R(9), [0, 2, 1], [0, 1], 2)
     with pytest.raises(ValueError, match="total is 3, but the rows have 2"):
         pack_rows(R(9), [0, 2, 4], [1], 3)
+
+
+@on_host_paths
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_every_pair_of_offsets_is_padded_or_refused(backend, side):
+    places, index = [-(2**63), *range(-2, 8), 2**63 - 1], torch.zeros(1, dtype=torch.int32)
+    for first, end, length in product(places, places, (1, 3, 5, 6)):
+        if not 0 <= first <= end <= 5:
+            with pytest.raises(ValueError, match="offsets of row 0"):
+                pad_rows(R(5), [first, end], index, length, value=9, side=side)
+            continue
+        row = list(range(first, end))[:length]
+        rest = [9] * (length - len(row))
+        padded = pad_rows(R(5), [first, end], index, length, value=9, side=side)
+        assert padded.values.tolist() == [row + rest if side == "right" else rest + row]
+        assert padded.lengths.tolist() == [len(row)]
 
 
 @pytest.mark.simulator

@@ -167,7 +167,7 @@ class Ragged(Field):
 
     def _sound(self, rows: Selection) -> tuple[Tensor, Tensor]:
         first, lengths = self._chosen(rows.indices)
-        sound = (first >= 0) & (lengths >= 0) & (first + lengths <= self.tensors[1].shape[0])
+        sound = (first >= 0) & (lengths >= 0) & (lengths <= self.tensors[1].shape[0] - first)
         if rows.on_host and not sound.all():
             row = int(rows.indices[sound.byte().argmin()])
             raise ValueError(f"offsets of row {row} fall, or lie outside values")

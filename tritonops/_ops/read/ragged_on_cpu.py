@@ -15,6 +15,8 @@ from tritonops._core.dtypes import BITS, ELEMENTS
 from tritonops._core.layout import Layout
 from tritonops._ops.images.recipe import Recipe
 
+_INT64, _UINT64, _BOOL = map(np.dtype, ["i8", "u8", "?"])
+
 
 def can_pad(dtype: torch.dtype, recipe: Recipe) -> bool:
     """Whether the recipe is at most a cast between integers."""
@@ -24,10 +26,16 @@ def can_pad(dtype: torch.dtype, recipe: Recipe) -> bool:
 
 
 @lru_cache(maxsize=512)
+def _piece(size: int) -> Any:
+    """A dtype of so many bytes. NumPy copies each of its elements in one piece."""
+    return np.dtype((np.void, size))
+
+
+@lru_cache(maxsize=512)
 def _masks(size: int, left: bool) -> Any:
     """A vector whose element n is the whole mask of a row of n steps."""
     line = np.arange(2 * size) >= size if left else np.arange(2 * size) < size
-    return np.ndarray(size + 1, f"V{size}", line, 0 if left else size, (1 if left else -1,))
+    return np.ndarray(size + 1, _piece(size), line, 0 if left else size, (1 if left else -1,))
 
 
 def padder(
@@ -36,7 +44,7 @@ def padder(
     """What fills a batch's tensors. It leaves to `slowly` a window that would pass an end of the
     values, and anything that is out of range."""
     rows, steps, width = int(spans.shape[0]), int(values.shape[0]), int(prod(values.shape[1:]))
-    strides = [8 * int(stride) for stride in spans.strides]
+    strides = [8 * int(stride) for stride in spans.strides[::-1]]
     stored = given = bits = NUMPY_DTYPES[BITS[dtype.itemsize]]
     if dtype != values.dtype:
         stored, given = NUMPY_DTYPES[values.dtype], NUMPY_DTYPES[dtype]
@@ -44,27 +52,31 @@ def padder(
 
     def pad(outs: list[Tensor], spans: Tensor, values: Tensor, index: Tensor) -> None:
         count, size = outs[1].shape
-        chosen = numpy_view(index)
-        if not (
-            count
-            and 0 < size * step_bytes < 2**31
-            and 0 <= min(listed := chosen.tolist()) <= max(listed) < rows
-        ):
+        chosen = numpy_view(index).astype(_INT64, copy=False)
+        if not (count and 0 < size * step_bytes < 2**31 and _up_to(rows - 1, chosen)):
             return slowly(outs, (spans, values), index)
-        first, end = strided_view(spans, (rows, 2), "i8", strides)[chosen].T
-        lengths = np.minimum(end - first, size, out=dense_view(outs[2], count, "i8"))
+        both = strided_view(spans, (2, rows), _INT64, strides)
+        first, end = both[0][chosen], both[1][chosen]
+        lengths = np.subtract(end, first, dense_view(outs[2], count, _INT64))
+        if not _up_to(size, lengths):
+            if not (_up_to(steps, lengths) and _up_to(steps, end)):
+                return slowly(outs, (spans, values), index)
+            np.minimum(lengths, size, out=lengths)
         start = first + lengths - size if left else first
-        # On a batch's few numbers, Python's min and max are quicker than NumPy's.
-        starts = start.tolist()
-        low, high = min(starts + lengths.tolist()), max(starts) + size
-        if low < 0 or max(high, *end.tolist()) > steps:
+        if not _up_to(steps - size, start):
             return slowly(outs, (spans, values), index)
-        # With a whole window as one element, NumPy copies it in one piece.
-        windows = strided_view(values, steps - size + 1, f"V{size * step_bytes}", (step_bytes,))
-        dense_view(outs[1], count, f"V{size}")[:] = _masks(size, left)[lengths]
+        masks, window = _masks(size, left), _piece(size * step_bytes)
+        windows = strided_view(values, steps - size + 1, window, (step_bytes,))
+        dense_view(outs[1], count, masks.dtype)[:] = masks[lengths]
         batch = dense_view(outs[0], (count * size, width), given)
         batch.fill(fill)
-        mask = dense_view(outs[1], (count * size, 1), "?")
+        mask = dense_view(outs[1], (count * size, 1), _BOOL)
         return np.copyto(batch, windows[start].view(stored).reshape(-1, width), "unsafe", mask)
 
     return pad
+
+
+def _up_to(most: int, numbers: Any) -> bool:
+    """Whether all lie from 0 to `most`. On a few numbers, `argmax` costs a fifth of `max`."""
+    unsigned = numbers.view(_UINT64)  # which makes a negative one huge
+    return unsigned.item(unsigned.argmax()) <= most
