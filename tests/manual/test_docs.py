@@ -41,7 +41,8 @@ def test_links_resolve():
         assert target.is_file(), link
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], link
+            words = [re.sub(r"[^\w -]", "", heading.lower()) for heading in headings]
+            assert anchor in [each.replace(" ", "-") for each in words], link
 
 
 def test_every_public_name_is_in_the_manual():
