@@ -90,3 +90,18 @@ def test_extending_by_stacks_that_are_views(backend):
         with pytest.raises(ValueError, match="in environment 2 at step 2300"):
             buffer.extend(stacks[:-1], times, zeros, bad, zeros, zeros)
         assert buffer.state_dict(whole=True)["ring"]["cursors"].equal(before)
+
+
+@pytest.mark.parametrize("scale", [None, (0.2, 1)])
+def test_a_batch_read_in_parts_equals_one_read_whole(backend, monkeypatch, scale):
+    images = torch.rand(7, 3, 8, 8)
+    convert, augment = Convert(channels=(2, 0)), Augment(crop=(4, 4), scale=scale, flip=True)
+
+    def batches():
+        loader = DeviceDataLoader(images, 7, True, convert=convert, augment=augment, seed=0)
+        return *loader, tritonops.nn.InputTensor(3, convert, augment=augment, seed=0)(images)
+
+    whole = batches()
+    for rows in (1, 2, 3, 4):
+        monkeypatch.setattr("tritonops._ops.images.job._PART_ELEMENTS", rows * images[0].numel())
+        torch.testing.assert_close(batches(), whole)

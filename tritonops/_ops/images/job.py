@@ -41,9 +41,9 @@ class Selection(NamedTuple):
         if not shrinks or isinstance(count, torch.SymInt):
             return self._part(source, recipe, 0)
         step = max(_PART_ELEMENTS // max(prod(source.shape[1:]), 1), 1)
+        if count <= 2 * step:  # two parts would cost more time than they save memory
+            return self._part(source, recipe, 0)
         first = self._part(source, recipe, 0, step)
-        if count <= step:
-            return first
         order = convert.memory_format if convert else torch.contiguous_format
         batch = allocate(dense((count, *first.shape[1:]), first.dtype, first.device, order))
         batch[:step] = first
