@@ -123,7 +123,8 @@ def epoch_of_packs(n: int, device: torch.device) -> Case:
     """Batches have about 16,384 tokens, and come as a causal model takes them."""
     tokens, lengths = _documents(n, device)
     rows = list(tokens.long().split(lengths.tolist()))
-    loader = DeviceDataLoader(Ragged(tokens, lengths).packed(2048), 8, True, transform=CausalLM())
+    packs = Ragged(tokens, lengths).packed(2048)
+    loader = DeviceDataLoader(packs, 8, True, transform=CausalLM(check_packs=False))
 
     def last(items: Any, collate: Callable[..., Any]) -> Any:
         size = 8 * 2048 * len(rows) // len(tokens)

@@ -19,8 +19,9 @@ def plain_torch():
         yield
 
 
-def batch_of(data, size=2, **options):
-    return next(iter(DeviceDataLoader(data, size, transform=CausalLM(), **options)))
+def batch_of(data, size=2, model=None, **options):
+    transform = CausalLM(model, check_packs=model is not None)
+    return next(iter(DeviceDataLoader(data, size, transform=transform, **options)))
 
 
 def packed(data, length):
@@ -77,7 +78,7 @@ def test_a_packed_step_is_one_graph():
         table = torch.nn.Embedding(9, 9).to(DEVICE)
         optimizer = torch.optim.SGD(table.parameters(), 1.0)
         data = packed({"input_ids": ROWS * 3, "completion_mask": ANSWERS * 3}, 6)
-        options = {"seed": 0, "device": DEVICE, "transform": CausalLM()}
+        options = {"seed": 0, "device": DEVICE, "transform": CausalLM(check_packs=False)}
         batches = DeviceDataLoader(data, 2, True, **options).stream()
 
         def step():
@@ -101,18 +102,33 @@ def test_a_packed_step_is_one_graph():
     assert loss < first
 
 
+def test_packs_need_a_model_that_was_checked():
+    rows = Ragged.from_rows(ROWS)
+    assert list(DeviceDataLoader(rows, 2, transform=CausalLM()))
+    for data, ragged in ((rows.packed(8), None), (rows, Pack())):
+        with pytest.raises(ValueError, match=r"give CausalLM\(model\)"):
+            list(DeviceDataLoader(data, 2, ragged=ragged, transform=CausalLM()))
+    with pytest.raises(TypeError, match="model is a Linear"):
+        CausalLM(torch.nn.Linear(2, 2))
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", ["llama", "bloom"])
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "bloom", "mpt", "mamba", "lfm2"])
 def test_packs_are_refused_for_a_model_that_mixes_their_rows(kind, dtype):
+    """With fresh weights the dependence is weak: in bfloat16 it is no more than rounding."""
     transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = transformers.AutoConfig.for_model(kind, vocab_size=99, initializer_range=0.3, **sizes)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    layers = {"layer_types": ["conv", "full_attention"]} if kind == "lfm2" else {}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=99, **sizes, **heads, **layers)
     model = transformers.AutoModelForCausalLM.from_config(config).to(dtype).train()
-    rows, transform = Ragged.from_rows(ROWS), CausalLM(model)
+    with torch.inference_mode():
+        transform = CausalLM(model)
+    rows = Ragged.from_rows(ROWS)
     padded, packs = (DeviceDataLoader(x, 2, transform=transform) for x in (rows, rows.packed(8)))
-    assert model.training and list(padded)
-    if kind == "llama":
+    assert model.training and all(x.grad is None for x in model.parameters()) and list(padded)
+    if kind in ("llama", "mixtral"):
         assert list(packs)
     else:
         with pytest.raises(ValueError, match="see one another"):
@@ -136,8 +152,8 @@ def test_the_loss_is_that_of_transformers_own_collator(text):
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
     expected = model(**collator(data["input_ids"])).loss
-    batches = [batch_of(data, 10, ragged=way) for way in (Pad(), Pad(side="left"), Pack())]
-    for batch in (*batches, batch_of(packed(data, 96), 10)):
+    batches = [batch_of(data, 10, model, ragged=way) for way in (Pad(), Pad(side="left"), Pack())]
+    for batch in (*batches, batch_of(packed(data, 96), 10, model)):
         torch.testing.assert_close(model(**batch).loss, expected)
 
 
@@ -154,7 +170,7 @@ def test_a_trainer_resumes_exactly(text, mixes, tmp_path):
 
     class Trainer(transformers.Trainer):
         def get_train_dataloader(self):
-            return DeviceDataLoader(data, 4, seed=0, transform=CausalLM(), **options)
+            return DeviceDataLoader(data, 4, seed=0, transform=CausalLM(self.model), **options)
 
     def weights(checkpoint=None):
         torch.manual_seed(0)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from tritonops._ops.read.ragged import PaddedRows
 from tritonops.data import Packed, Packs, Padded
@@ -17,45 +18,78 @@ _MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 
 
 class CausalLM:
-    """A loader's `transform`, which makes a batch of tokens into the arguments of `model(**batch)`.
+    """A loader `transform` that turns a batch of tokens into the arguments of `model(**batch)`.
 
-    The data is one field of tokens, or a dict with "input_ids". That may also have "labels", a
-    "completion_mask" or "assistant_masks" that is 0 on prompts, or for padded rows
-    "prompt_lengths". Other fields pass on. Labels are -100 on padding, on prompts and on each row's
-    first token. The result also has "position_ids", and "attention_mask" or, for packed rows,
-    "use_cache" and FlashAttention's lengths. The model needs all of them.
+    The loader's data is one field of tokens, or a dict with `"input_ids"`. Labels are -100 on
+    padding and on each row's first token. These optional fields mask more; other fields pass
+    through.
+
+    | field | labels are also -100 |
+    |---|---|
+    | `completion_mask`, `assistant_masks` | where it is 0 |
+    | `labels` | where they already are |
+    | `prompt_lengths`, one for each padded row | on that many tokens from the start |
+
+    The result has `input_ids`, `labels` and `position_ids`. Padded rows add `attention_mask`, and
+    packed rows add `use_cache` and FlashAttention's lengths. Pass all of them to the model.
 
     Args:
-        model: Is run once on four tokens. If its rows see one another in a pack, as those of Bloom,
-            MPT, Mamba and other recurrent models do, packed batches are refused.
+        model: The transformers model, needed for packed rows. It runs once on four tokens, to check
+            that one row of a pack cannot affect the next. Bloom, MPT, Mamba and other recurrent or
+            hybrid models fail this check, and need padded batches.
+        check_packs: False accepts packed rows unchecked, for a model that you know separates them.
 
     Example:
         >>> from tritonops.integrations.transformers import CausalLM
-        >>> packs = tritonops.data.Ragged.from_rows([[5, 6, 7], [8, 9]]).packed(6)
-        >>> next(iter(tritonops.data.DeviceDataLoader(packs, transform=CausalLM())))["labels"]
-        tensor([[-100,    6,    7, -100,    9, -100]])
+        >>> rows = tritonops.data.Ragged.from_rows([[5, 6, 7], [8, 9]])
+        >>> next(iter(tritonops.data.DeviceDataLoader(rows, 2, transform=CausalLM())))["labels"]
+        tensor([[-100,    6,    7],
+                [-100,    9, -100]])
     """
 
-    def __init__(self, model: Any = None) -> None:
-        self._mixes_rows = False
-        if model is not None:
-            self._mixes_rows = self._mixes(model)
+    def __init__(self, model: Any = None, *, check_packs: bool = True) -> None:
+        self._why_no_packs = ""
+        if not check_packs:
+            return
+        if model is None:
+            self._why_no_packs = (
+                "some models ignore the boundaries between packed rows; give CausalLM(model) to "
+                "check yours, or check_packs=False if you know that it separates them"
+            )
+        elif self._mixes_rows(model.module if isinstance(model, DDP) else model):
+            self._why_no_packs = "this model lets the rows of a pack see one another; pad them"
 
-    @torch.no_grad()
-    def _mixes(self, model: Any) -> bool:
-        """Whether the second row's logits depend on the first row."""
-        modes, device = {x: x.training for x in model.modules()}, next(model.parameters()).device
-        marks = (torch.tensor(x, device=device) for x in ([0, 1, 0, 1], [0, 2, 4]))
-        positions, offsets = next(marks), next(marks).int()
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _mixes_rows(self, model: Any) -> bool:
+        """Whether the second row's logits have a gradient in the first row's embeddings.
+
+        It is exactly 0 behind a mask. A comparison of logits would need a tolerance, and in
+        bfloat16 a weak dependence is smaller than that.
+        """
+        if not hasattr(model, "get_input_embeddings"):
+            raise TypeError(
+                f"model is a {type(model).__name__}; give a transformers model, or check_packs=False"
+            )
+        table, embedded = model.get_input_embeddings(), []
+
+        def watch(module: Any, inputs: Any, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()  # some models scale it in place
+
+        values = ([7, 8, 5, 6], [0, 1, 0, 1], [0, 2, 4])
+        tokens, positions, offsets = (torch.tensor(x, device=table.weight.device) for x in values)
+        batch = self(Packed(tokens, positions, offsets.int(), 2))
+        del batch["labels"]
+        modes = {x: x.training for x in model.modules()}
         try:
-            model.eval()
-            rows = (positions.new_tensor([first, first + 1, 5, 6]) for first in (7, 9))
-            a, b = (model(**self(Packed(x, positions, offsets, 2))).logits[0].float() for x in rows)
+            with table.register_forward_hook(watch):
+                logits = model.eval()(**batch).logits
         finally:
             for module, mode in modes.items():
                 module.training = mode
-        # Rounding may differ a little, as where experts get other batches.
-        return bool((a - b)[2:].norm() > 8 * torch.finfo(model.dtype).eps * a[2:].norm())
+        (grad,) = torch.autograd.grad(logits[0, 2:].float().square().mean(), embedded[0])
+        return bool(grad[0, :2].any())
 
     def __call__(self, batch: Any) -> dict[str, Any]:
         fields = dict(batch) if isinstance(batch, Mapping) else {"input_ids": batch}
@@ -79,8 +113,8 @@ class CausalLM:
         real = torch.ones_like(ids, dtype=torch.bool) if real is None else real
         real = real & given.pop("attention_mask").bool() if "attention_mask" in given else real
         if isinstance(tokens, (Packed, Packs)):
-            if self._mixes_rows:
-                raise ValueError("this model lets the rows of a pack see one another; pad them")
+            if self._why_no_packs:
+                raise ValueError(self._why_no_packs)
             if "prompt_lengths" in given:
                 raise ValueError("packed rows cannot have prompt_lengths; give a completion_mask")
             # Attention tells rows apart by their positions, but only with no mask and no cache.
