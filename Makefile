@@ -5,12 +5,12 @@ PINS ?=
 PYTHON ?= $(VENV)/bin/python
 READY := $(if $(filter $(VENV)/bin/python,$(PYTHON)),$(VENV)/ready)
 PYTEST = $(PYTHON) -m pytest -n 2 --dist worksteal
-EXTRAS ?= test,lint
+EXTRAS ?= test,lint,docs
 WITHOUT_GPU := import torch; print('' if torch.cuda.is_available() else '-m simulator --cuda')
 # Python compiles the modules that are used and keeps them, which saves each later process seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-kernels test test-plain test-wide test-integration test-oldest check-wheel lint audit audit-compiled audit-oldest bench sweep gpu-check
+.PHONY: demo demo-kernels test test-plain test-wide test-integration test-oldest check-wheel lint docs audit audit-compiled audit-oldest bench sweep gpu-check
 
 demo: $(READY)
 	$(PYTHON) -m examples.triplet_mnist $(ARGS)
@@ -47,6 +47,10 @@ lint: $(READY)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+
+# The manual as a site, in out/site. A broken link or a malformed docstring fails the build.
+docs: $(READY)
+	$(PYTHON) -m mkdocs build --strict
 
 audit: $(READY)
 	KINETO_LOG_LEVEL=6 $(PYTHON) -m perf.audit $(ARGS)

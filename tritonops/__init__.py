@@ -31,7 +31,7 @@ from tritonops._tensors.foreign import map_buffer
 from tritonops._tensors.resizing import resize_as_, resize_batch_
 from tritonops._tensors.shared_gradients import share_grad
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 cat = concat
 

@@ -76,7 +76,7 @@ def _loader(x: Tensor) -> tuple[Any, Any]:
 
 
 def _draws(x: Tensor) -> tuple[Any, Any]:
-    """Draws have no twin in torch itself, so the torch backend stands in, and plain facts too."""
+    """Torch has no such draws, so they are compared with the torch backend and known facts."""
 
     def draws() -> list[Any]:
         labels = torch.arange(len(x), device=x.device) % 2

@@ -1,7 +1,7 @@
 """Metric-learning losses that never hold the matrix of similarities.
 
-All four normalise their rows, take labels and ids as `mine_triplets` does, and return a 0-d tensor
-that is float32, or float64 if an input is.
+All four normalise their rows, and return a 0-d tensor. They compute in float32, also under
+autocast, or in float64 if an input is. Matrix products follow `torch.set_float32_matmul_precision`.
 """
 
 from collections.abc import Callable
@@ -41,22 +41,28 @@ def supcon(
     """The supervised contrastive loss: cross-entropy over all candidates, for each positive.
 
     Args:
-        embeddings: Floats of shape (N, D).
-        labels: N whole numbers.
-        candidates, candidate_labels: M more of each, such as a queue. Without them, each row is
+        embeddings: `(N, D)` floats, with D at most 65,536. A row that is not finite makes the loss
+            NaN, so fill ignored rows with zeros.
+        labels: N integers, as in `mine_triplets`.
+        candidates: `(M, D)` rows to compare with, such as a queue. Without them, each row is
             compared with the other rows.
-        temperature: What the cosines are divided by. A tensor of one element gets a gradient, and
-            makes the loss NaN unless it is above 0.
-        ids, candidate_ids: Whole numbers that name the items. A candidate with the row's label and
-            id is left out, so a row that a batch repeats is not its own positive.
+        candidate_labels: Their M labels.
+        temperature: The divisor of the cosines. A tensor of one element gets a gradient, and makes
+            the loss NaN unless it is above 0. In a CUDA graph, change such a tensor in place.
+        ids: N integers that identify the items. A candidate with the row's label and id is left
+            out, so a repeated row is not its own positive.
+        candidate_ids: M ids. With `candidates`, give both kinds of ids or neither.
         ignore_label: Rows and candidates with this label are left out.
-        across_ranks: Whether the candidates are those of all ranks. Every rank then gets the whole
-            batch's loss, and DDP its gradient.
+        across_ranks: Use the candidates of all ranks in the default process group, if there is one.
+            Every rank gets the whole batch's loss, and DDP's average is its gradient. Labels and
+            ids must mean the same on all ranks, and all must give equally many candidates: use
+            `drop_last`, or pad with `ignore_label`.
 
     Returns:
-        The mean over the rows that have a positive. It is 0 if no row has a negative.
+        The mean over the rows that have a positive and at least one more candidate, or 0 if no row
+        has a negative.
 
-    Example:
+    Examples:
         >>> tritonops.losses.supcon(torch.eye(3), [5, 5, 8])
         tensor(0.6931)
     """
@@ -78,14 +84,13 @@ def info_nce(
 ) -> Tensor:
     """InfoNCE, or NT-Xent: cross-entropy of each positive against its row's negatives.
 
-    Args:
-        embeddings, labels, candidates, candidate_labels, temperature: As for `supcon`.
-        ids, candidate_ids, ignore_label, across_ranks: The same.
+    `embeddings`, `labels`, `candidates`, `candidate_labels`, `temperature`, `ids`, `candidate_ids`,
+    `ignore_label` and `across_ranks` are as in `supcon`.
 
     Returns:
         The mean over the positive pairs, or 0 if there are none.
 
-    Example:
+    Examples:
         >>> tritonops.losses.info_nce(torch.eye(4), [5, 5, 8, 8])
         tensor(1.0986)
     """
@@ -109,16 +114,18 @@ def multi_similarity(
 ) -> Tensor:
     """The multi-similarity loss: a soft maximum of how far pairs are on the wrong side of `base`.
 
+    `embeddings`, `labels`, `candidates`, `candidate_labels`, `ids`, `candidate_ids`, `ignore_label`
+    and `across_ranks` are as in `supcon`.
+
     Args:
-        embeddings, labels, candidates, candidate_labels: As for `supcon`.
-        alpha, beta: How sharp that maximum is for positives, and for negatives.
+        alpha: The sharpness of that maximum for positives.
+        beta: Its sharpness for negatives.
         base: The cosine that positives should be above, and negatives below.
-        ids, candidate_ids, ignore_label, across_ranks: As for `supcon`.
 
     Returns:
-        The mean over all rows that are not ignored.
+        The mean over all rows that are not ignored, or 0 if there are no candidates.
 
-    Example:
+    Examples:
         >>> tritonops.losses.multi_similarity(torch.eye(2), [5, 5])
         tensor(0.6566)
     """
@@ -144,18 +151,19 @@ def triplet(
     ignore_label: int | None = None,
     across_ranks: bool = False,
 ) -> Tensor:
-    """The margin loss on the Euclidean distances of unit vectors, for one triplet of each row.
+    """The triplet margin loss on Euclidean distances of unit vectors, with one triplet per row.
+
+    `embeddings`, `labels`, `candidates`, `candidate_labels`, `ids`, `candidate_ids`, `ignore_label`
+    and `across_ranks` are as in `supcon`.
 
     Args:
-        embeddings, labels, candidates, candidate_labels: As for `supcon`.
         margin: How much farther than the positive the negative should be.
-        mode: How `mine_triplets` picks them.
-        ids, candidate_ids, ignore_label, across_ranks: As for `supcon`.
+        mode: How triplets are picked, as in `mine_triplets`.
 
     Returns:
         The mean over the rows that have a positive and a negative, or 0 if there are none.
 
-    Example:
+    Examples:
         >>> tritonops.losses.triplet(torch.eye(3), [5, 5, 8])
         tensor(0.2000)
     """

@@ -177,7 +177,7 @@ def unit_rows(n: int, device: torch.device) -> Case:
 
 def pulled_back(n: int, device: torch.device) -> Case:
     x, grad, out = matrices = [random_data(device, float32, n, 512) for _ in range(3)]
-    args = units.PullBack(x, grad, out, None, None, 1.0)
+    args = units.UnitGradient(x, grad, out, None, None, 1.0)
     return on_a_tile(units.pull_back, units._pull_back_in_torch, args, matrices, out)
 
 

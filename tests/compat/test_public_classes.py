@@ -104,7 +104,7 @@ def test_a_class_shows_only_members_that_are_documented(name, examples):
     for member in (x for x in shown - inherited if not x.startswith("_")):
         value = inspect.getattr_static(cls, member, None)
         if callable(value) or isinstance(value, (classmethod, staticmethod)):
-            assert re.search(r"Args:|Returns:|Example:", inspect.getdoc(getattr(cls, member))), (
+            assert re.search(r"Args:|Returns:|Examples:", inspect.getdoc(getattr(cls, member))), (
                 member
             )
         elif isinstance(value, property):

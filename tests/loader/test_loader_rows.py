@@ -266,7 +266,7 @@ def test_sharded_labels_keep_their_rows_different(on_torch, labels):
 def test_only_the_rows_in_use_move():
     def bytes_moved(data, **options):
         loader = DeviceDataLoader(data, device="meta", **options)
-        return loader._own_share().table.tensors[0].untyped_storage().nbytes()
+        return loader._own_rank_data().table.tensors[0].untyped_storage().nbytes()
 
     data, sharded = torch.zeros(100, 10, dtype=torch.uint8), {"shard": True} | SECOND_RANK
     assert bytes_moved(data, indices=range(30)) == 300

@@ -15,7 +15,7 @@ import tritonops
 from tests.support import DEVICE, R
 from tests.support.interrupts import interrupt_each, traced
 from tritonops.data import Concat, DeviceDataLoader, LengthSampler, Pad, Ragged
-from tritonops.data._loader.identity import sample_checksum
+from tritonops.data._loader.checksums import sample_checksum
 
 
 @pytest.fixture

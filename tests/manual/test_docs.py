@@ -1,5 +1,6 @@
 """The manual's code runs as it stands, and its links lead somewhere."""
 
+import pkgutil
 import re
 
 import pytest
@@ -8,6 +9,7 @@ import tritonops
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FOLDERS = "tritonops", "tests", "perf", "simulator", "examples", "docs"
 
 
 def blocks(page):
@@ -45,10 +47,20 @@ def test_links_resolve():
             assert anchor in [each.replace(" ", "-") for each in words], link
 
 
-def test_every_public_name_is_in_the_manual():
-    text = "".join(page.read_text() for page in PAGES)
-    for module in (tritonops, tritonops.nn, tritonops.data, tritonops.losses):
-        assert not [name for name in module.__all__ if not re.search(rf"\b{name}\b", text)]
+def test_every_public_name_is_in_the_api_reference():
+    listed = re.findall(r"^::: (.*)", "".join(page.read_text() for page in PAGES), re.M)
+    shown = [pkgutil.resolve_name(name) for name in listed if "integrations" not in name]
+    for module in (tritonops, tritonops.nn, tritonops.data):
+        values = {name: getattr(module, name) for name in set(module.__all__) - {"nn", "data"}}
+        assert not [name for name, value in values.items() if value not in shown]
+
+
+def test_files_that_are_named_exist():
+    """In the manual, and in the package's comments and docstrings."""
+    sources = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")]
+    for path in (*PAGES, ROOT / "CONTRIBUTING.md", *(ROOT / "tritonops").rglob("*.py")):
+        for name in re.findall(r"`([\w/]+\.py)`", path.read_text()):
+            assert any(each.match(name) for each in sources), (path, name)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +71,7 @@ def test_every_public_name_is_in_the_manual():
         "bCopyDiff",
         "keeps the sign",
         "MyCaffe.*label_start",
-        "shrunk after a call like it",
+        "shrunk.*after an earlier call",
     ],
 )
 def test_the_manual_warns_of_what_differs_elsewhere(fact):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import tritonops
-from tritonops.integrations import metric_learning
+from tritonops.integrations import metric_learning, transformers
 
 # The adapter is left out where its library is missing.
 ADAPTERS = [import_module("tritonops.integrations.sb3")] if find_spec("stable_baselines3") else []
@@ -23,6 +23,7 @@ PUBLIC = {
         tritonops.data,
         tritonops.losses,
         metric_learning,
+        transformers,
         *ADAPTERS,
     )
     for name in module.__all__
@@ -33,7 +34,7 @@ METHODS = {
     for name, owner in PUBLIC.items()
     if inspect.isclass(owner) and not issubclass(owner, tuple)
     for base in owner.__mro__
-    if base is owner or base.__name__ == "KeyCalls"  # the replay buffer's other half
+    if base is owner or base.__name__ in ("KeyCalls", "StateCalls")  # parts of the replay buffer
     for attribute in vars(base)
     if not attribute.startswith("_") and attribute != "extra_repr"
     if callable(getattr(owner, attribute))

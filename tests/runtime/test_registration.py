@@ -72,7 +72,8 @@ def test_kernels_agree_with_torch_in_narrow_floats(name, dtype, launches):
 
 
 def test_each_operator_of_the_manual_is_a_function_and_an_op():
-    table = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/operators.md").read_text(), re.M)
+    section = (ROOT / "docs/operators.md").read_text().split("\n## ")[1]
+    table = re.findall(r"^\| (`.*?) \|", section, re.M)
     listed = set(re.findall(r"`(\w+)[(`]", " ".join(table))) & set(tritonops.__all__)
     assert set(PUBLIC) <= listed
     assert not [name for name in listed if not hasattr(torch.ops.tritonops, name)]

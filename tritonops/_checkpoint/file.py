@@ -31,17 +31,33 @@ _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EPERM, errno.EA
 
 
 def save(obj: Any, path: str | os.PathLike[str]) -> None:
-    """Write `obj` to one safetensors file, and flush it to disk. Waits for the GPU.
+    """Write `obj` to one safetensors file, atomically. Synchronises with the GPU.
+
+    These values can be saved, nested in any way:
+
+    | value | loads as |
+    |---|---|
+    | a tensor or view | the same bits and dense layout, without `grad` or `requires_grad` |
+    | a NumPy array or scalar of numbers | the same, in native byte order |
+    | `None`, `bool`, `int`, `float`, `complex`, `str`, `bytes` | the same |
+    | `torch.Size`, `torch.dtype`, `torch.device` | the same |
+    | `dict`, `OrderedDict`, `Counter`, `list`, `tuple`, `set`, `frozenset` | the same |
+    | a subclass of one of those, such as a named tuple | its base class |
+    | anything with `state_dict()` | that state, with a module's `_metadata` |
+
+    A key is any plain value, or a tuple of them. Sparse, nested, quantised, meta and distributed
+    tensors are refused. Overlapping views, such as sliding windows, are stored once and load as
+    views. A module's tied weights are each stored whole, and without `into` they load as separate
+    tensors.
 
     Args:
-        obj: A tensor, an array, a plain value, anything with `state_dict()`, or dicts, lists and
-            tuples of those.
-        path: Whatever goes wrong, it holds the previous file or the new one, whole.
+        obj: The value to save.
+        path: The file. Whatever goes wrong, it holds either the previous contents or the new ones.
 
     Returns:
         None.
 
-    Example:
+    Examples:
         >>> tritonops.save({"model": torch.nn.Linear(2, 1), "step": 7}, "run.safetensors")
         >>> tritonops.load("run.safetensors")["step"]
         7
@@ -74,24 +90,31 @@ def load(
     strict: bool = True,
     mmap: bool = False,
 ) -> Any:
-    """Read what `save` wrote, or the tensors of any other safetensors file. Waits for the GPU.
+    """Read a file from `save`, or any other safetensors file. Synchronises with the GPU.
+
+    Nothing in the file is run or imported.
 
     Args:
-        path: The file, or a `*.safetensors.index.json` that names its shards. Nothing in it is run.
-        device: Where new tensors go, by default the CPU.
-        into: A tensor, an array, an object with `load_state_dict()`, or a nest as it was saved. It
-            is restored in place, wholly or not at all, and its tensors keep their addresses.
-        strict: Whether to refuse a file that fits `into` only in part: other keys, values that a
-            dtype cannot hold, renamed parameters, or another kind of optimizer or scheduler. If
-            not, what fits is loaded, with a warning.
-        mmap: Whether new CPU tensors map the file, and so are read only as they are used. Writing
-            to them leaves the file as it is.
+        path: The file, or a `*.safetensors.index.json` that names shards in its own folder. A shard
+            may be a link out of that folder only if the index links to the same other folder, as in
+            the Hugging Face cache.
+        device: Where new tensors go. By default the CPU.
+        into: Live objects to restore in place, in the structure that was saved: tensors, arrays,
+            objects with `load_state_dict()`, and containers of them. Tensors keep their addresses.
+            If any part fails, all are rolled back.
+        strict: Whether to refuse a file that fits `into` only in part. With False these load, with
+            a warning: missing or extra keys (shapes must still match); values that a module's or
+            optimizer's dtype cannot hold (torch casts them); renamed parameters (matched by
+            position); the options of another kind of optimizer or scheduler; and values for objects
+            that `save` refuses, such as a `deque` (which are replaced).
+        mmap: Map the file instead of reading it, for new CPU tensors. The file must then stay
+            unchanged. Writes to the tensors do not reach it.
 
     Returns:
-        `into` if it was given. Otherwise the saved value, which does not depend on the file; for
-        another program's file, a dict of tensors.
+        `into` if it was given, and otherwise the saved value. Another program's file gives a dict
+        of tensors.
 
-    Example:
+    Examples:
         >>> trained, fresh = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)
         >>> tritonops.save(trained, "model.safetensors")
         >>> tritonops.load("model.safetensors", into=fresh).weight.equal(trained.weight)

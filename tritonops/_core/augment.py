@@ -17,11 +17,10 @@ from tritonops._core.convert import (
     Convert,
     can_resize,
     channel_axis,
-    fitted,
     height_and_width,
-    middle,
 )
 from tritonops._core.converted import LAYOUT_HINT, guesses_channels, may_end_in_channels
+from tritonops._core.fitting import fitted, middle
 from tritonops._core.layout import Layout, dense
 
 # For each: the value that changes nothing, the least and the greatest.
@@ -35,32 +34,42 @@ JITTERS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Augment:
-    """Random changes to each image, for the `augment` of a loader, a buffer or an `InputTensor`.
+    """Random image augmentation, for the `augment` of a loader, replay buffer or `InputTensor`.
 
-    The field's `Convert` says where its image axes are, and resizes first. Without one they are the
-    last two, and the dtype is kept. All channels and frames of a sample share one draw.
+    The image axes are the last two after the field's `Convert`, so channels-last images need
+    `Convert(layout="HWC")`. Without a `Convert` the dtype is kept. All channels and frames of a
+    sample share one draw, which is the same on every backend and device. There is no gradient.
+
+    The colour options need uint8 or floats, with one channel or three in RGB order. They do not
+    recolour the `fill`.
 
     Args:
-        crop: The side or the `(height, width)` of a random window, or None for the whole image.
-            If it is larger than the image, that lies at a random place in it.
-        shift: The window moves by up to this many pixels either way on each axis, uniformly.
-        flip: The share of samples that are mirrored left to right. True is a half.
-        flip_vertical: The same for top to bottom.
-        cutout: The side of one square that lies wholly inside, and is zeroed after normalising.
-        cutout_p: The share of samples that get it.
-        padding: What lies outside the image: `"zeros"` for the Convert's `fill`, or `"reflect"`
-            or `"replicate"` as in `F.pad`.
-        scale: The least and the greatest share of the image's area in a random window, which is
-            resized to `crop`, as by torchvision's `RandomResizedCrop`.
-        ratio: The least and the greatest width over height of that window.
-        brightness, contrast, saturation: As in torchvision's `ColorJitter`: factors are uniform
-            from `max(0, 1 - x)` to `1 + x`, or within `(least, greatest)`.
-        hue: The same, for a turn of up to this share of the colour circle either way.
-        color_p: The share of samples that get those four.
-        grayscale: The share of samples that become grey.
-        view: Fields with the same number share a sample's draw and stay aligned. Others draw apart.
+        crop: The side or the `(height, width)` of a random window, or None for the whole image. A
+            smaller image is placed at random inside the window, on `padding`.
+        shift: Moves the window by up to this many pixels each way on each axis, uniformly. It must
+            be less than the image's sides.
+        flip: The probability of a horizontal flip. True means 0.5.
+        flip_vertical: The probability of a vertical flip. True means 0.5.
+        cutout: The side of one square inside the image that is zeroed after normalising.
+        cutout_p: The probability of the cutout.
+        padding: What lies outside the image: `"zeros"` for the Convert's `fill`, or `"reflect"` or
+            `"replicate"` as in `F.pad`.
+        scale: The `(min, max)` fraction of the image's area in a random window, which is resized to
+            `crop`, as in torchvision's `RandomResizedCrop`. It excludes the Convert's `size`.
+            Integer images need a `Convert`, unless they are uint8 that is RGB or has a colour
+            option.
+        ratio: The `(min, max)` width over height of that window.
+        brightness: As in torchvision's `ColorJitter`: a factor drawn uniformly from `max(0, 1 - x)`
+            to `1 + x`, or from a `(min, max)` pair.
+        contrast: A factor, given like `brightness`.
+        saturation: A factor, given like `brightness`.
+        hue: A shift of the HSV hue, from `-x` to `x` of the circle, or from a `(min, max)` pair.
+        color_p: The probability that those four colour options apply.
+        grayscale: The probability that a sample becomes grey.
+        view: Fields with the same number share each sample's draw, and so stay aligned. Fields with
+            different numbers draw independently.
 
-    Example:
+    Examples:
         >>> images, augment = torch.ones(8, 3, 32, 32), tritonops.Augment(crop=28, cutout=4)
         >>> (batch,) = tritonops.data.DeviceDataLoader(images, 8, augment=augment)
         >>> batch.shape, int((batch[0, 0] == 0).sum())

@@ -13,6 +13,7 @@ import torch
 from tritonops._core.checks import bounded, whole_number
 from tritonops._core.columns import column_names
 from tritonops._core.dtypes import ELEMENTS, Element
+from tritonops._core.fitting import fitted
 from tritonops._core.host import as_array
 from tritonops._core.layout import Layout
 
@@ -24,7 +25,7 @@ _CHOICES = {  # the default first
     "color": ("bt601", "bt709", "jpeg"),
 }
 RESIZING_HINT = 'give uint8 or a floating dtype, or for a mask interpolation="nearest"'
-_TENSOR = "tensor"  # in a text, stands for a mean or std that an operator gets beside it
+_TENSOR = "tensor"  # when serialised, stands for a mean or std that is passed as a tensor
 _ANY_TENSOR = torch.empty(1, device="meta")  # and in the Convert that is decoded from that
 
 
@@ -88,38 +89,51 @@ def height_and_width(name: str, value: Any, hint: str = "") -> tuple[int, int]:
 
 @dataclass(frozen=True, eq=False)
 class Convert:
-    """`out[c] = (sample[channels[c]] * scale - mean[c]) / std[c]`, stored as `dtype`.
+    """Casts, normalises and resizes samples inside the launch that copies them.
 
-    It acts inside the copy that moves the samples. The arithmetic is float32, or float64 if the
-    input or `dtype` is. The channel axis of the result is its third from last, or the first of a
-    sample with fewer axes. A shape that leaves this in doubt needs `layout` or `channel_dim`. Each
-    distinct `Convert` compiles its own kernel, so make it once.
+    `out[c] = (sample[channels[c]] * scale - mean[c]) / std[c]`, computed in float32, or in float64
+    if the input or `dtype` is. A sample goes through these steps in order: `pixel_format` or
+    `layout`, `flip_rows`, `channels`, resizing, an Augment's colours, window and flips,
+    normalising, and the cutout.
+
+    Each distinct `Convert` compiles its own kernel, so create it once, outside compiled functions.
 
     Args:
-        dtype: The result's. It may be an integer type if nothing is scaled, and is then checked: a
-            value that does not fit is an error. Of the integer types only uint8 can be blended.
+        dtype: The dtype of the result. An integer type excludes `scale`, `mean` and `std`. Floats
+            are then truncated, interpolated values are rounded, and a value that does not fit is an
+            error. Integer types other than uint8 can only be resized with `"nearest"`.
         scale: One factor for all values. It is read once, even from a tensor.
-        mean: A number, or one for each channel of the result. A tensor is read at each call.
-            Kept dims, as in the shape `(1, 8)`, set `channel_dim`. A row of a table, such as
-            `frame.mean()`, is matched to the data's columns by name.
-        std: The same.
-        layout: The input's. `"HWC"` moves its last axis to third from last; `"CHW"` moves none.
-            None is `"CHW"`, but refuses samples that may well end in their channels.
-        channels: The input's channel for each of the result's, or None for all in order.
-        flip_rows: Whether to reverse the axis second from last, after `layout` and before all else.
-        memory_format: The batch's order in memory.
-        size: The `(height, width)` to which the result's last two axes are resized.
-        fit: `"stretch"`, or to keep the aspect, `"letterbox"` on `fill` or `"crop"` to the middle.
-        crop_pct: With `fit="crop"`, the share of the shorter side that is kept, as in timm.
-        channel_dim: The axis of an input sample that holds the channels, such as -1 for a table.
-        interpolation: For `size` and an Augment's `scale`: `"bilinear"`, `"antialias"`, which suits
-            shrinking, `"bicubic"`, which antialiases too, or `"nearest"` for masks and depth.
-        fill: What lies outside the image before normalising, in a letterbox or an Augment's window.
+        mean: A number, or one for each channel of the result: up to 256 in a list or an array, or
+            any number in a tensor. A tensor is read at each call and gets no gradient; keep it on
+            the data's device, or it is uploaded each time. A shape with kept dims, such as
+            `(1, 8)`, sets `channel_dim`. A table row such as `frame.mean()` is matched to the
+            columns by name.
+        std: The divisor, given like `mean`.
+        layout: The layout of the input. `"HWC"` moves the last axis to third from last, and `"CHW"`
+            moves nothing. None is like `"CHW"`, but refuses samples that look channels-last.
+        channels: The input channel of each output channel: `(2, 1, 0)` turns BGRA into RGB.
+        flip_rows: Reverses the rows, for bottom-up frames.
+        memory_format: The memory format of the batch.
+        size: The `(height, width)` to which the last two axes of the result are resized.
+        fit: `"stretch"` ignores the aspect ratio. `"letterbox"` keeps it, and centres the image on
+            `fill`. `"crop"` keeps it and takes the centre, like torchvision's `Resize` and
+            `CenterCrop`.
+        crop_pct: With `fit="crop"`, the fraction of the shorter side that is kept, as in timm.
+        channel_dim: The axis of an input sample that holds the channels, such as -1 for a table. By
+            default it is third from last in the result, or the first axis if there are fewer than
+            three.
+        interpolation: For `size` and an Augment's `scale`. `"bilinear"` and `"antialias"` are
+            `F.interpolate(mode="bilinear")` without and with `antialias`; use the second to shrink
+            by more than 2. `"bicubic"` antialiases too, and floats can overshoot where PIL clamps.
+            `"nearest"` is `"nearest-exact"`, for masks and depth.
+        fill: The value outside the image, before normalising, in a letterbox or an Augment's
+            window.
         pixel_format: `"nv12"` or `"i420"` for bytes of shape `(3 * H // 2, W)`, or `"yuyv"` for
-            `(H, W, 2)`. They become 3 RGB planes before all else.
-        color: Of such bytes: `"bt601"`, `"bt709"`, or `"jpeg"` for the full range.
+            `(H, W, 2)`, as in OpenCV. They become 3 RGB planes; neighbouring pixels share their
+            chroma.
+        color: The YUV standard of those bytes: `"bt601"`, `"bt709"`, or `"jpeg"` for full range.
 
-    Example:
+    Examples:
         >>> bgr = tritonops.Convert(scale=0.5, layout="HWC", channels=(2, 1, 0))
         >>> tritonops.nn.InputTensor(3, bgr)(torch.tensor([[[2, 4, 6]]])).flatten()
         tensor([3., 2., 1.])
@@ -223,15 +237,17 @@ class Convert:
         return options
 
     def placement(self, height: int, width: int) -> tuple[int, int, int, int]:
-        """Where an image lands in the result, so that boxes can be mapped back.
+        """Where an image lands in the result, for mapping boxes back to it.
 
         Args:
-            height, width: Of the image, in pixels.
+            height: The image's height in pixels.
+            width: The image's width in pixels.
 
         Returns:
-            Its `(top, left, height, width)` there. With `fit="crop"` it reaches past the result.
+            Its `(top, left, height, width)` in the result. With `fit="crop"` it extends past the
+            edges.
 
-        Example:
+        Examples:
             >>> tritonops.Convert(size=(640, 640), fit="letterbox").placement(1080, 1920)
             (140, 0, 360, 640)
         """
@@ -301,7 +317,7 @@ def _named_in_torch(name: str) -> Any:
 
 
 def encode(convert: Convert | None, name: str = "convert") -> str:
-    """`convert` as text, the form in which it passes through an operator's schema."""
+    """Serialise `convert` into a string, since a schema holds only tensors and plain values."""
     if convert is None:
         return ""
     if not isinstance(convert, Convert):
@@ -366,31 +382,3 @@ def axis_order(convert: Convert, rank: int) -> list[int]:
 
 def working_dtype(convert: Convert, source: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in (source, convert.dtype) else torch.float32
-
-
-def middle(size: int, window: int) -> int:
-    """Where the middle window starts, as in torchvision's `CenterCrop`: a half goes to even."""
-    spare = size - window
-    return (spare + spare // 2 % 2) // 2 if spare >= 0 else -(-spare // 2)
-
-
-def uncut_size(convert: Convert) -> tuple[int, int]:
-    """The size that an image is scaled to fit or to cover."""
-    assert convert.size
-    return int(convert.size[0] / convert.crop_pct), int(convert.size[1] / convert.crop_pct)
-
-
-def fitted(convert: Convert, height: int, width: int) -> list[tuple[int, int]]:
-    """For each axis: the size that an image is scaled to, and where that starts in the result."""
-    assert convert.size
-    rows, columns = scaled = uncut_size(convert)
-    excess = height * columns - width * rows  # positive for an image that is taller
-    if convert.fit == "crop":  # the longer side is rounded down, as by torchvision's `Resize`
-        wider, taller = (rows, width * rows // height), (height * columns // width, columns)
-        scaled = wider if excess < 0 else taller
-        return [(n, -middle(n, size)) for n, size in zip(scaled, convert.size)]
-    if convert.fit == "letterbox" and excess >= 0:
-        scaled = rows, max((2 * width * rows + height) // (2 * height), 1)
-    elif convert.fit == "letterbox":
-        scaled = max((2 * height * columns + width) // (2 * width), 1), columns
-    return [(n, (size - n) // 2) for n, size in zip(scaled, convert.size)]

@@ -13,15 +13,17 @@ _LUMA_WEIGHTS = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "jpeg": (0.
 
 
 class Planes(NamedTuple):
-    """An item for `InputTensor`: a frame whose planes each have their own address and pitch.
+    """A YUV frame whose planes each have their own address and pitch, as an item for `InputTensor`.
 
-    Args:
-        y: `(H, W)` bytes, or with a first dim more, several frames.
-        u: For `"i420"`, `(H // 2, W // 2)`. For `"nv12"`, both chromas: `(H // 2, W)` or
-            `(H // 2, W // 2, 2)`. An odd `H` or `W` is rounded up to even for these.
-        v: For `"i420"`, as `u`.
+    Frames with an odd height or width must come in this form. Their chroma sizes are rounded up.
 
-    Example:
+    Attributes:
+        y: `(H, W)` bytes, or `(N, H, W)` for several frames.
+        u: For `"i420"`, `(H // 2, W // 2)`. For `"nv12"`, both chroma channels: `(H // 2, W)` or
+            `(H // 2, W // 2, 2)`.
+        v: For `"i420"`, shaped like `u`.
+
+    Examples:
         >>> y, uv = torch.full((4, 6), 235).byte(), torch.full((2, 6), 128).byte()
         >>> layer = tritonops.nn.InputTensor(3, tritonops.Convert(torch.uint8, pixel_format="nv12"))
         >>> layer(tritonops.Planes(y, uv)).unique()

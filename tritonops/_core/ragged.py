@@ -13,16 +13,18 @@ MOST_PACKED = 2**31 - 1  # steps in a batch, which int32 offsets must count
 
 @dataclass(frozen=True)
 class Pad:
-    """For a loader's `ragged`: rows come as a `Padded`.
+    """For a loader's `ragged`: pad the rows of each batch, giving a `Padded`.
 
     Args:
-        value: What fills the rest of a row. It is written as it is, after any `Convert`.
-        length: Of every batch's rows; longer ones are cut. None is the batch's longest.
-        multiple_of: The batch's longest row is rounded up to a multiple of this.
+        value: The padding value. It is written as it is, after any `Convert`.
+        length: A fixed length for every batch; longer rows are truncated. With None it is that of
+            the batch's longest row, and the loader synchronises with the GPU once per epoch, or per
+            chunk that a sampler draws.
+        multiple_of: Round the batch's longest row up to a multiple of this.
         side: Where the padding goes: `"right"` or `"left"`.
-        keep: What a row that is longer than `length` keeps: its `"start"` or its `"end"`.
+        keep: Which part of a truncated row is kept: its `"start"` or its `"end"`.
 
-    Example:
+    Examples:
         >>> rows = tritonops.data.Ragged.from_rows([[1, 2], [3]])
         >>> pad = tritonops.data.Pad(-100, side="left")
         >>> next(iter(tritonops.data.DeviceDataLoader(rows, 2, ragged=pad))).values.tolist()
@@ -54,9 +56,11 @@ class Pad:
 
 @dataclass(frozen=True)
 class Pack:
-    """For a loader's `ragged`: rows come end to end, as a `Packed`.
+    """For a loader's `ragged`: put the rows of each batch end to end, giving a `Packed`.
 
-    Example:
+    Batches differ in shape, and have at most 2^31 - 1 steps. For one shape use `Ragged.packed`.
+
+    Examples:
         >>> rows, pack = tritonops.data.Ragged.from_rows([[1, 2], [3]]), tritonops.data.Pack()
         >>> next(iter(tritonops.data.DeviceDataLoader(rows, 2, ragged=pack))).positions
         tensor([0, 1, 0])
@@ -64,14 +68,14 @@ class Pack:
 
 
 class Padded(NamedTuple):
-    """B rows, padded to L steps.
+    """A batch of B rows, padded to L steps.
 
-    Args:
+    Attributes:
         values: `(B, L, ...)`.
-        mask: `(B, L)` bool: true for a row's own steps.
-        lengths: `(B,)` int64: how many those are.
+        mask: `(B, L)` bool, false on padding.
+        lengths: `(B,)` int64, the number of real steps in each row.
 
-    Example:
+    Examples:
         >>> tritonops.pad_rows(torch.arange(3), [0, 2, 3], [0, 1], 2).mask.tolist()
         [[True, True], [True, False]]
     """
@@ -82,15 +86,15 @@ class Padded(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """B rows, one after another.
+    """A batch of B rows, end to end.
 
-    Args:
+    Attributes:
         values: `(steps, ...)`.
-        positions: `(steps,)` int64: each step's place in its row.
-        offsets: `(B + 1,)` int32: where each row starts, which FlashAttention calls `cu_seqlens`.
+        positions: `(steps,)` int64, each step's position in its row.
+        offsets: `(B + 1,)` int32, the start of each row: FlashAttention's `cu_seqlens`.
         max_length: An int that no row's length exceeds. From a loader it is the longest row's.
 
-    Example:
+    Examples:
         >>> tritonops.pack_rows(torch.arange(3), [0, 2, 3], [1, 0], 3).offsets.tolist()
         [0, 1, 3]
     """
@@ -102,17 +106,17 @@ class Packed(NamedTuple):
 
 
 class Packs(NamedTuple):
-    """B packs of L steps, from `Ragged.packed`. Every full batch has the same shapes.
+    """A batch of B packs of L steps, from `Ragged.packed`. Every full batch has the same shapes.
 
-    Args:
+    Attributes:
         values: `(B, L, ...)`.
-        mask: `(B, L)` bool: false on padding.
-        positions: `(B, L)` int64: each step's place in its row, from 0 in each row and each pack.
-        offsets: int32: where each row starts in the flattened batch, as FlashAttention's
-            `cu_seqlens`. A pack's padding is a row of its own, and the last entry repeats.
+        mask: `(B, L)` bool, false on padding.
+        positions: `(B, L)` int64. They restart from 0 with each row and each pack.
+        offsets: int32, the start of each row in the flattened batch: FlashAttention's `cu_seqlens`.
+            A pack's padding counts as a row, and the last entry repeats.
         max_length: An int that no such row's length exceeds, the same in every batch.
 
-    Example:
+    Examples:
         >>> packs = tritonops.data.Ragged(torch.arange(3), [2, 1]).packed(5)
         >>> next(iter(tritonops.data.DeviceDataLoader(packs))).offsets.tolist()
         [0, 2, 3, 5]

@@ -1,4 +1,4 @@
-"""Short cuts for a concat or a split whose sizes are new, as with boxes or graphs on every step.
+"""Fast paths for a concat or a split whose sizes are new, as with boxes or graphs on every step.
 
 Describing and planning a call costs microseconds for each tensor. These take only the usual case,
 look at all tensors in a few loops that run in C, and return `MISS` for anything else. That includes

@@ -8,7 +8,7 @@ A call finds its code in one of three places, each slower than the one before:
 3. Nowhere, and then it is checked and planned. If such calls seldom come again, as with long lists
    of unlike tensors, the plan is carried out as it is, and no code is written for it.
 
-An operator may also have a short cut, which comes before 2 and serves new sizes with no plan.
+An operator may also have a fast path, which comes before 2 and serves new sizes with no plan.
 """
 
 from collections.abc import Iterator, Sequence

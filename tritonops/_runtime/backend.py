@@ -1,4 +1,4 @@
-"""The choice between the Triton kernels and their torch twins."""
+"""The choice between the Triton kernels and their torch references."""
 
 import os
 import warnings
@@ -32,18 +32,28 @@ _open_blocks: list[str] = []  # of all threads
 def backend(name: str) -> Iterator[None]:
     """Choose what runs this thread's operators inside a `with` block.
 
-    An eager backward pass uses the backend of its forward pass. A compiled one uses the backend of
-    the code that calls `backward()`.
+    The environment variable `TRITONOPS_BACKEND` sets the default. Put the block around a compiled
+    function, not inside it. An eager backward pass uses the backend of its forward pass, and a
+    compiled one uses that of the code that calls `backward()`.
+
+    | name | GPU tensors | CPU and other tensors |
+    |---|---|---|
+    | `"auto"` (default) | the kernels; torch if they cannot be built | torch |
+    | `"triton"` | the kernels, or an error | an error |
+    | `"torch"` | torch | torch, with NumPy fast paths on the CPU |
+    | `"reference"` | torch | the same torch code as on a GPU |
+
+    With `TRITON_INTERPRET=1` set before Python starts, `"auto"` and `"triton"` run the kernels on
+    CPU tensors in Triton's interpreter, which takes no GPU tensors. `"triton"` also runs the
+    compiled kernels on CPU tensors if Triton's active driver names the CPU as its device.
 
     Args:
-        name: `"auto"` uses the kernels wherever they can run. `"triton"` raises where they cannot.
-            `"torch"` never uses them. `"reference"` is `"torch"` without its short cuts for the
-            CPU, so CPU tensors are treated as those of a GPU are.
+        name: One of the names above.
 
     Returns:
         A context manager.
 
-    Example:
+    Examples:
         >>> with tritonops.backend("torch"):
         ...     tritonops.argmax(torch.tensor([1, 5, 2]))
         tensor(1)
@@ -155,15 +165,15 @@ def on_host(device: torch.device) -> bool:
 
 
 def describe_backend(device: torch.device | str) -> str:
-    """In words, what would run an operator now.
+    """Describe what would run an operator now.
 
     Args:
-        device: Where the operator's tensors would be.
+        device: The device of the operator's tensors.
 
     Returns:
         A short phrase, for logs.
 
-    Example:
+    Examples:
         >>> with tritonops.backend("torch"):
         ...     tritonops.describe_backend("cpu")
         'plain torch on cpu'

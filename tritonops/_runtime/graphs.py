@@ -5,7 +5,7 @@ import torch
 _kept_for_good: dict[int, object] = {}
 
 
-class Lease:
+class GraphMemory:
     """Memory that a graph uses. Only graphs hold this, so a weak reference shows if any is left."""
 
     def __init__(self, *memory: object) -> None:

@@ -19,7 +19,7 @@ from torch.compiler import is_compiling
 from tritonops._core.layout import Layout
 from tritonops._runtime.accelerator import stream_handle
 from tritonops._runtime.call import Call
-from tritonops._runtime.graphs import Lease, keep_for_graph
+from tritonops._runtime.graphs import GraphMemory, keep_for_graph
 from tritonops._runtime.upload import pinned
 
 _PAGE_WORDS = 512
@@ -53,7 +53,7 @@ class Monitor:
 
     def __init__(self, state: Tensor, describe: Callable[[int], str], memory: object) -> None:
         self.state, self.describe, self.memory = state, describe, memory
-        self._lease: Callable[[], Lease | None] = lambda: None
+        self._graph_memory: Callable[[], GraphMemory | None] = lambda: None
         self._gpu: int | None = None
         self._word, self._address, self._handle = ctypes.c_int64(), 0, 0
         self._cleared: torch.cuda.Event | None = None
@@ -71,7 +71,7 @@ class Monitor:
     @property
     def captured(self) -> bool:
         """Whether a CUDA graph that still exists holds addresses in `memory`."""
-        return self._lease() is not None
+        return self._graph_memory() is not None
 
     def poll(self) -> None:
         """Begin a call: follow the previous one's stream, and raise an error that has arrived."""
@@ -79,8 +79,8 @@ class Monitor:
             return
         if self._gpu is not None and (stream_handle(self._gpu) or self._handle):
             if torch.cuda.is_current_stream_capturing():  # which the default stream never is
-                keep_for_graph(lease := self._lease() or Lease(self.memory))
-                self._lease = ref(lease)
+                keep_for_graph(lease := self._graph_memory() or GraphMemory(self.memory))
+                self._graph_memory = ref(lease)
                 return
             if stream_handle(self._gpu) != self._handle:
                 stream = torch.cuda.current_stream(self._gpu)

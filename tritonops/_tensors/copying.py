@@ -28,7 +28,7 @@ def copy_from(dst: Tensor, src: Any, *, copy_grad: bool = False, reshape: bool =
     Returns:
         `dst`.
 
-    Example:
+    Examples:
         >>> tritonops.copy_from(torch.empty(0), np.arange(3), reshape=True)
         tensor([0., 1., 2.])
     """
@@ -74,16 +74,19 @@ def copy_from(dst: Tensor, src: Any, *, copy_grad: bool = False, reshape: bool =
 
 @contextmanager
 def on_device(t: Tensor, device: torch.device | str | int) -> Iterator[Tensor]:
-    """`t` and its gradient on `device`, written back if the block ends without an exception.
+    """Borrow a tensor and its gradient on another device, and write them back after the block.
+
+    Nothing is written back if the block raises.
 
     Args:
         t: The tensor or parameter to borrow.
-        device: Where the block needs it. A copy to the host waits for the GPU.
+        device: Where the block needs it. A copy to the host synchronises with the GPU.
 
     Returns:
-        A context manager that gives the copy, or `t` itself if that is already there.
+        A context manager that gives the copy. If `t` is already there it gives `t` itself, and
+        writes are immediate.
 
-    Example:
+    Examples:
         >>> t = torch.zeros(2)
         >>> with tritonops.on_device(t, "cpu") as borrowed:
         ...     borrowed += 1

@@ -17,20 +17,31 @@ from tritonops._tensors.copying import copy_from
 
 
 def fill_(t: Tensor, filler: str | Callable[..., Any], **options: Any) -> Tensor:
-    """Fill `t`, outside autograd, with one of Caffe's fillers or a callable.
+    """Fill a tensor in place, outside autograd, with one of Caffe's fillers or a callable.
+
+    | filler | options | values |
+    |---|---|---|
+    | `"constant"` | `value=0` | that value; the only filler for integers and bool |
+    | `"uniform"` | `min=0`, `max=1` | uniform between them |
+    | `"gaussian"` | `mean=0`, `std=1`, `sparse=-1` | normal |
+    | `"xavier"` | `variance_norm="fan_in"` | uniform within `sqrt(3 / n)` of zero |
+    | `"msra"` | `variance_norm="fan_in"` | normal with deviation `sqrt(2 / n)` |
+    | `"positive_unitball"` | | positive, and each `t[i]` sums to 1 |
+    | `"bilinear"` | | the upsampling kernel in each plane of `(out, in, size, size)` |
+
+    With `sparse >= 0`, each value is kept with probability `sparse / len(t)`, and is otherwise
+    zero. `n` is `t.numel() / t.shape[0]` for `"fan_in"`, `t.numel() / t.shape[1]` for `"fan_out"`,
+    and their mean for `"average"`; a missing dim counts as 1. Draws use torch's default generator.
 
     Args:
         t: The tensor or parameter to overwrite.
-        filler: A name, or a callable that gets `t` and the options, and either writes in place or
-            returns the values. Draws come from torch's default generator.
-        **options: For each name: `constant(value=0)`, `uniform(min=0, max=1)`,
-            `gaussian(mean=0, std=1, sparse=-1)`, `xavier(variance_norm="fan_in")` and `msra`
-            (likewise). `positive_unitball` and `bilinear` have none.
+        filler: A name, or a callable `filler(t, **options)` that writes in place or returns values.
+        **options: The filler's options.
 
     Returns:
         `t`.
 
-    Example:
+    Examples:
         >>> tritonops.fill_(torch.empty(2), "constant", value=3)
         tensor([3., 3.])
     """

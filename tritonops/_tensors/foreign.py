@@ -29,26 +29,27 @@ def map_buffer(
     offset: int = 0,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    """A tensor over the memory of `buffer`, which it keeps alive and does not copy.
+    """A tensor over memory that another library owns. It copies nothing, and keeps `buffer` alive.
 
     With only `buffer`, or with its own shape and dtype, the tensor has its strides too. Otherwise
-    the buffer must be one block of bytes.
+    the buffer must be one block of bytes. Empty, short or misaligned buffers and negative strides
+    are refused. If the buffer names a CUDA stream, the current stream waits for it.
 
-    On a GPU, the current stream first waits for the stream that it names.
+    A read-only buffer maps with a warning, and tritonops refuses to write to the tensor or its
+    views. Torch does not check: writing to a file that is mapped for reading ends the process.
 
     Args:
         buffer: A tensor, or an object with the buffer protocol, DLPack or
             `__cuda_array_interface__`.
         shape: By default one dim, with all the bytes from `offset` on.
-        dtype: How to read the bytes. By default the buffer's own.
-        offset: Bytes to skip.
-        strides: For each dim, in elements. By default row-major, with no gaps.
+        dtype: How to read the bytes, in native byte order. By default the buffer's own dtype.
+        offset: The number of bytes to skip.
+        strides: The stride of each dim, in elements. By default row-major, with no gaps.
 
     Returns:
-        A tensor that shares the memory. If `buffer` is a tensor, a view of it outside autograd.
-        If `buffer` is read-only, the functions of tritonops refuse to write to the tensor.
+        A tensor that shares the memory. For a tensor, a view of it outside autograd.
 
-    Example:
+    Examples:
         >>> padded_rows = bytearray([1, 2, 0, 0, 3, 4, 0, 0])
         >>> tritonops.map_buffer(padded_rows, (2, 2), strides=(4, 1)).tolist()
         [[1, 2], [3, 4]]

@@ -35,7 +35,7 @@ def resize_as_(t: Tensor, other: Any) -> Tensor:
     Returns:
         `t`.
 
-    Example:
+    Examples:
         >>> tritonops.resize_as_(torch.tensor([1, 2, 3]), torch.empty(2, 2)).tolist()
         [[1, 2], [3, 0]]
     """
@@ -45,16 +45,20 @@ def resize_as_(t: Tensor, other: Any) -> Tensor:
 
 
 def resize_batch_(t: Tensor, n: int) -> Tensor:
-    """Give `t` and its gradient `n` samples: the leading ones, and then zeros.
+    """Resize the first dim of a tensor and its gradient in place. New samples are zero.
+
+    A channels-last tensor stays so. A tensor that has shrunk grows back into its own memory; beyond
+    that it gets new memory, so growing a view never overwrites its base. An optimizer's state is
+    not resized with its parameter.
 
     Args:
-        t: A leaf tensor or a parameter, of shape (N, ...). It changes in place.
+        t: A leaf tensor or a parameter.
         n: The new size of its first dim.
 
     Returns:
         `t`.
 
-    Example:
+    Examples:
         >>> tritonops.resize_batch_(torch.tensor([[1, 2]]), 2).tolist()
         [[1, 2], [0, 0]]
     """

@@ -14,18 +14,21 @@ _groups = WeakIdKeyDictionary()  # for each tensor that shares its gradient, its
 
 
 def share_grad(dst: Tensor, src: Tensor) -> None:
-    """From now on `dst` and `src` accumulate into one gradient, at first that of `src`.
+    """Make two tensors accumulate into one gradient, which starts as that of `src`.
 
-    Clearing or replacing the gradient of either does so for both, by the next backward pass.
+    Further calls add tensors to the group. Clearing or replacing one member's gradient does so for
+    all, by the next backward pass. Members cannot be resized. A function that visits every
+    parameter, such as `clip_grad_norm_`, meets the gradient once for each member. Copies and
+    checkpoints do not keep the sharing.
 
     Args:
-        dst: A leaf that requires grad. Its gradient so far is dropped.
-        src: Another, of the same shape, dtype and device.
+        dst: A leaf that requires grad. Its present gradient is dropped.
+        src: Another such leaf, of the same shape, dtype and device.
 
     Returns:
         None.
 
-    Example:
+    Examples:
         >>> a, b = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
         >>> tritonops.share_grad(a, b)
         >>> (a + 2 * b).sum().backward()

@@ -76,11 +76,10 @@ _RULES: dict[Any, Any] = {
 
 
 def collate(batch: Sequence[Any]) -> Any:
-    """A `collate_fn` with the structure and values of `default_collate`.
+    """A `collate_fn` that gives what `default_collate` gives, in one launch per field.
 
-    It also takes any NumPy array, PIL images, and the foreign GPU memory that `map_buffer` does.
-    Data frames and their rows are matched by the names of their columns, and structured arrays
-    become dicts.
+    It also takes any NumPy array, PIL images, and the GPU memory that `map_buffer` accepts. Data
+    frames and their rows are matched by column name, and structured arrays become dicts.
 
     Args:
         batch: The items: arrays, numbers or strings, or tuples, lists and dicts of them.
@@ -88,7 +87,7 @@ def collate(batch: Sequence[Any]) -> Any:
     Returns:
         The structure of one item, with each field stacked along a new first dim.
 
-    Example:
+    Examples:
         >>> images, labels = tritonops.data.collate([(np.zeros((2, 3)), i) for i in range(4)])
         >>> images.shape, labels
         (torch.Size([4, 2, 3]), tensor([0, 1, 2, 3]))

@@ -18,17 +18,23 @@ def _moved(batch: Any, device: torch.device | str | int) -> Any:
 
 
 class Transitions(NamedTuple):
-    """A batch of n-step transitions. The target is `reward + discount * value(next_obs)`.
+    """A batch of n-step transitions. The TD target is `reward + discount * value(next_obs)`.
 
-    Args:
-        obs, action, extras: Those of the first step.
-        reward: The discounted sum over m <= n_step steps, in float32.
-        next_obs, terminated, truncated: Those of the last step.
+    Each spans m steps: `n_step`, or fewer at an episode's end or at the newest step.
+
+    Attributes:
+        obs: The observation of the first step.
+        action: The action of the first step.
+        reward: The discounted sum of the m rewards, in float32.
+        next_obs: The observation after the last step. After truncation it is the true final one.
+        terminated: The flag of the last step.
+        truncated: The flag of the last step.
         discount: `gamma ** m`, or 0 after termination.
-        weight: The importance weight over its maximum in the batch.
-        key: int64, for `update_priorities`, `update`, `read` and `future_keys`.
+        weight: `(N * P(i)) ** -beta` over its maximum in the batch, or 1 without priorities.
+        key: The int64 key of the first step.
+        extras: The extras of the first step.
 
-    Example:
+    Examples:
         >>> buffer = tritonops.data.ReplayBuffer(8, gamma=0.5)
         >>> buffer.add([[0.0]], [1], 1.0, [[1.0]], False, False)
         >>> buffer.sample(2).discount
@@ -47,15 +53,15 @@ class Transitions(NamedTuple):
     extras: Any
 
     def to(self, device: torch.device | str | int) -> "Transitions":
-        """Move the batch. From the host to a GPU that is one transfer, which nothing waits for.
+        """Move the batch. From host to GPU it is one asynchronous transfer, via pinned memory.
 
         Args:
-            device: Where to.
+            device: The target device.
 
         Returns:
-            The same fields there.
+            The same fields on that device.
 
-        Example:
+        Examples:
             >>> buffer = tritonops.data.ReplayBuffer(8)
             >>> buffer.add([[0.0]], [1], 1.0, [[1.0]], False, False)
             >>> buffer.sample(2).to("meta").obs.device
@@ -65,15 +71,16 @@ class Transitions(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """The fields of `Transitions` for (batch, length) single steps, zero where not `valid`.
+    """A batch of windows: the fields of `Transitions` for `(batch, length)` single steps.
 
-    Args:
-        obs, action, reward, next_obs, terminated, truncated, discount, key, extras: Of each step.
-            `next_obs` is None if it was not asked for.
-        weight: That of the window's first step.
-        valid: False past the episode's end or the newest step. Across episodes, all true.
+    `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`, `discount`, `key` and `extras`
+    are those of each step, and are zero where `valid` is false.
 
-    Example:
+    Attributes:
+        weight: The importance weight of the window's first step.
+        valid: False past the episode's end or the newest step.
+
+    Examples:
         >>> buffer = tritonops.data.ReplayBuffer(8)
         >>> buffer.add([[0.0]], [1], 1.0, [[1.0]], False, False)
         >>> buffer.sample_windows(1, 2).valid

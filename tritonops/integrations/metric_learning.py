@@ -11,18 +11,20 @@ __all__ = ["knn"]
 def knn(
     query: Tensor, k: int, reference: Tensor, ref_includes_query: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """A `knn_func` for `AccuracyCalculator`, which then needs no faiss.
+    """A `knn_func` for pytorch-metric-learning's `AccuracyCalculator`, in place of faiss.
+
+    The calculator's default `kmeans_func` still needs faiss, for NMI and AMI.
 
     Args:
-        query: Embeddings of shape (N, D).
-        k: How many neighbours.
-        reference: Embeddings of shape (M, D).
+        query: Embeddings of shape `(N, D)`.
+        k: The number of neighbours.
+        reference: Embeddings of shape `(M, D)`.
         ref_includes_query: Whether its first N rows are the queries, which then skip themselves.
 
     Returns:
         The Euclidean distances and the indices that `nearest` gives.
 
-    Example:
+    Examples:
         >>> from tritonops.integrations.metric_learning import knn
         >>> points = torch.tensor([[0.0], [1.0], [3.0]])
         >>> knn(points[:2], 1, points, True)[1].tolist()

@@ -22,24 +22,31 @@ Observations = Any  # an array or a tensor, or a dict of them
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
-    """For the `replay_buffer_class` of DQN, SAC, TD3 and DDPG, with plain or dict observations.
+    """A `replay_buffer_class` for DQN, SAC, TD3 and DDPG that keeps its steps on the device.
 
-    The algorithm gives the first six arguments, and its `replay_buffer_kwargs` the rest. The steps
-    are in `buffer`, a `tritonops.data.ReplayBuffer`.
+    The algorithm passes `buffer_size`, `observation_space`, `action_space`, `device`, `n_envs` and
+    `optimize_memory_usage`. Give the rest in its `replay_buffer_kwargs`.
+
+    Dict observations, several environments, `VecNormalize`, further calls of `learn()`,
+    `save_replay_buffer` and `load_replay_buffer` work as usual, and a saved buffer also loads
+    without a GPU. There are no priorities, no hindsight replay, and no arrays such as
+    `observations`.
 
     Args:
-        buffer_size, observation_space, action_space, device, n_envs: As in Stable-Baselines3.
         optimize_memory_usage: Store each observation once. `n_steps` above 1 does so too, which
-            lets the buffer notice the reset that a further `learn()` begins with.
-        handle_timeout_termination: An episode that ends by its time limit is not done.
-        n_steps: The most steps that a transition spans.
-        gamma: Their discount, which is the algorithm's. It is needed if `n_steps` is above 1.
+            lets the buffer notice the reset at the start of a further `learn()`.
+        handle_timeout_termination: Do not treat a time limit as termination. It also works with
+            `optimize_memory_usage`.
+        n_steps: The most steps that a transition spans. The algorithm does not pass its own on.
+        gamma: The algorithm's discount, needed if `n_steps` is above 1.
         frame_stack: The `n_stack` of a `VecFrameStack`, or a dict of it for the keys that are
-            stacks. Each frame is then stored once.
-        augment: An `Augment`, or a dict of them, for sampled observations.
-        seed: Of the draws. By default it follows from the algorithm's.
+            stacks. Each frame is then stored once. Two cases break the sliding of frames, and
+            raise: an episode's end if `VecNormalize` normalises the stack, and
+            `reset_num_timesteps=False` after a callback stopped training.
+        augment: An `Augment`, or a dict of them that matches the observations.
+        seed: Fixes the draws. By default it is derived from the algorithm's seed.
 
-    Example:
+    Examples:
         >>> from stable_baselines3 import DQN
         >>> from tritonops.integrations.sb3 import ReplayBuffer
         >>> model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=ReplayBuffer).learn(8)
@@ -92,7 +99,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     @property
     def buffer(self) -> data.ReplayBuffer:
-        """It follows `device`, which `load_replay_buffer` sets."""
+        """The `tritonops.data.ReplayBuffer` underneath, moved to `device` if that changed."""
         if self._placed != self.device:
             self._restart(self._current_state())
         return self._buffer
@@ -106,11 +113,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         done: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        """Store a step of each environment.
-
-        Args:
-            obs, next_obs, action, reward, done, infos: As a `VecEnv` takes and gives them.
-        """
+        """Store a `VecEnv` step: `obs`, `next_obs`, `action`, `reward`, `done` and `infos`."""
         dtype = self._maybe_cast_dtype(self.action_space.dtype)
         action = np.asarray(action, dtype).reshape(self.n_envs, self.action_dim)
         done = np.asarray(done, bool)
@@ -127,11 +130,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """Draw transitions uniformly, on the device.
 
         Args:
-            batch_size: How many.
-            env: Normalises them, with the statistics that it has now.
+            batch_size: The number of transitions.
+            env: A `VecNormalize`, whose current statistics normalise them.
 
         Returns:
-            Stable-Baselines3's `ReplayBufferSamples`, or its `DictReplayBufferSamples`.
+            Stable-Baselines3's `ReplayBufferSamples` or `DictReplayBufferSamples`.
         """
         buffer = self.buffer
         if env is not None and env.norm_reward and buffer.n_step > 1:

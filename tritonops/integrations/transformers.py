@@ -39,7 +39,7 @@ class CausalLM:
             hybrid models fail this check, and need padded batches.
         check_packs: False accepts packed rows unchecked, for a model that you know separates them.
 
-    Example:
+    Examples:
         >>> from tritonops.integrations.transformers import CausalLM
         >>> rows = tritonops.data.Ragged.from_rows([[5, 6, 7], [8, 9]])
         >>> next(iter(tritonops.data.DeviceDataLoader(rows, 2, transform=CausalLM())))["labels"]
@@ -69,7 +69,7 @@ class CausalLM:
         """
         if not hasattr(model, "get_input_embeddings"):
             raise TypeError(
-                f"model is a {type(model).__name__}; give a transformers model, or check_packs=False"
+                f"model is a {type(model).__name__}; give one of transformers, or check_packs=False"
             )
         table, embedded = model.get_input_embeddings(), []
 

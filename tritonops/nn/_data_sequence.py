@@ -36,14 +36,14 @@ _GROWTH = 1.25
 
 
 class Sequences(NamedTuple):
-    """What `DataSequence` returns for N rows.
+    """The result of `DataSequence` for N rows.
 
-    Args:
+    Attributes:
         data: `(2 + k, N, ...)`. Slot 0 is the batch itself.
         labels: `(N, 2 + k)` int64, the true label of each slot. None with `output_labels=False`.
-        valid: `(N,)` bool. Where it is false, a slot without a partner repeats the anchor.
+        valid: `(N,)` bool. False where a partner could not be drawn; that slot repeats the anchor.
 
-    Example:
+    Examples:
         >>> data, labels, valid = tritonops.nn.DataSequence(1)(torch.ones(3, 5), [0, 1, 1])
         >>> data.shape, valid
         (torch.Size([3, 3, 5]), tensor([False,  True,  True]))
@@ -75,24 +75,31 @@ def _readable(tensor: Tensor) -> bool:
 
 
 class DataSequence(SequenceState):
-    """Gives each row of a labelled batch partners from a cache of recent rows.
+    """Turns a labelled batch into pairs, triplets or longer tuples, using a cache of recent rows.
 
-    In training mode each call first puts the batch in the cache. A call happens wholly or not at
-    all, whatever interrupts it. Calls in `eval()` change none of training's draws. A bad label that
-    only the GPU sees is skipped, and a later call raises `ValueError` for it.
+    In training mode each call first inserts the batch, evicting each label's oldest items. In
+    `eval()` nothing is inserted, and training's random state is left alone. A positive is uniform
+    over the label's cached items other than the anchor. A negative is uniform over the other labels
+    that hold items, and then over that label's items. Every call draws afresh, CUDA graph replays
+    included. Its cost does not grow with `num_labels`, nor, without ids, with `cache_size`.
+
+    Calls, `reset()`, `.to()` and `load_state_dict()` are atomic. `.half()` casts a floating cache.
+    `k`, `label_start`, `balance_matches` and `output_labels` can be set later, unless a CUDA graph
+    holds the layer.
 
     Args:
-        k: From 1 up, slot 1 is a positive and the `k` slots after it are negatives. 0 makes pairs.
-        cache_size: Items kept for each label.
-        num_labels: With a number, no call waits for the GPU. With None each call waits once, and
-            the cache grows as higher labels come.
+        k: 0 makes pairs. From 1 to 1,024, slot 1 is a positive and the next `k` are negatives.
+        cache_size: The number of items kept for each label.
+        num_labels: The number of labels, which lets the layer compile whole and be captured. With
+            None each call synchronises with the GPU, and the cache grows by at least a quarter at a
+            time.
         label_start: The lowest label.
-        balance_matches: Whether a pair is a positive in even rows and a negative in odd ones, which
-            is the default for `k=0`, or always a negative.
+        balance_matches: For pairs. True, the default, gives even rows a positive and odd rows a
+            negative. False gives only negatives.
         output_labels: Whether to return the label of each slot.
-        seed: Fixes the draws. None takes one from torch's default generator.
+        seed: Fixes the draws, on every backend and device. None takes one from torch's generator.
 
-    Example:
+    Examples:
         >>> layer = tritonops.nn.DataSequence(k=1, num_labels=2)
         >>> out = layer(torch.tensor([10, 20, 30]), torch.tensor([0, 1, 0]))
         >>> out.data[:, 0]  # the first row, its positive and its negative
@@ -129,19 +136,25 @@ class DataSequence(SequenceState):
         self._await_pretrained()
 
     def forward(self, data: Any, labels: Any, ids: Any = None) -> Sequences:
-        """Draw partners for a batch, which in training mode is first put in the cache.
+        """Draw partners for a batch.
+
+        A label or id that is out of range, fractional or NaN raises `ValueError` and changes
+        nothing. If only the GPU sees it, a later call raises; the row is not cached or `valid`, and
+        gets the label `label_start - 1`.
 
         Args:
-            data: `(N, ...)` of any dtype. The first batch fixes the item's shape and dtype.
-            labels: N whole numbers from `label_start` up, in any real dtype.
-            ids: N whole numbers that name the items, such as their rows in the data set. A label
-                then holds each id once, with its latest data, and a positive never has the anchor's
-                id. Give them on every call or on none, and for up to 65,536 rows at a time.
+            data: `(N, ...)` of any dtype. The first batch fixes the item's shape, dtype and device,
+                and a data frame's column names, which the state dict does not hold.
+            labels: N integers from `label_start` up, in any real dtype.
+            ids: N integers that identify the items, for at most 65,536 rows. A positive then never
+                has the anchor's id. A label holds each id once, with its latest data and its
+                original age; within a batch the first such row is cached. Ids take 8 bytes an item.
+                Give them on every call or on none, also after `reset()`.
 
         Returns:
             `Sequences`, which never require grad.
 
-        Example:
+        Examples:
             >>> tritonops.nn.DataSequence(k=2)(torch.ones(4, 8), [0, 0, 1, 1]).labels[0]
             tensor([0, 0, 1, 1])
         """
@@ -163,15 +176,15 @@ class DataSequence(SequenceState):
         return Sequences._make(outs if self.output_labels else (outs[0], None, outs[2]))
 
     def cached(self, label: int) -> Tensor:
-        """The items that the cache holds for one label. Waits for the GPU.
+        """The cached items of one label. Synchronises with the GPU.
 
         Args:
-            label: A label, as the batches have it.
+            label: The label, as it appears in batches.
 
         Returns:
             A copy of its items, newest first.
 
-        Example:
+        Examples:
             >>> layer = tritonops.nn.DataSequence()
             >>> _ = layer(torch.tensor([10, 20, 30]), [0, 1, 0])
             >>> layer.cached(0)
@@ -187,9 +200,9 @@ class DataSequence(SequenceState):
         return gather_rows([self.cache[label]], tickets % self.cache_size)[0]
 
     def reset(self) -> None:
-        """Empty the cache, in place. The random stream goes on.
+        """Empty the cache in place. The random state is kept.
 
-        Example:
+        Examples:
             >>> layer = tritonops.nn.DataSequence()
             >>> _ = layer(torch.tensor([10, 20]), [0, 1])
             >>> layer.reset()
@@ -200,9 +213,9 @@ class DataSequence(SequenceState):
         commit([(t.zero_,) for t in (self.counts, self.occupied, self.state[FILLED : FILLED + 1])])
 
     def check(self) -> None:
-        """Wait for the GPU, and raise `ValueError` for a bad label or id that no call has raised.
+        """Synchronise with the GPU, and raise `ValueError` for an unreported bad label or id.
 
-        Example:
+        Examples:
             >>> tritonops.nn.DataSequence(num_labels=10).check()
         """
         self._monitor.check()

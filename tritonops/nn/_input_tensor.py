@@ -19,23 +19,26 @@ from tritonops._runtime.executor import MISS
 from tritonops._runtime.graphs import keep_for_graph
 from tritonops._runtime.upload import upload_all
 from tritonops._tensors.foreign import readable, reading
-from tritonops._tensors.lasting import lasting_copy
+from tritonops._tensors.static import static_copy
 
 
 class InputTensor(torch.nn.Module):
-    """Joins samples into one batch and applies `convert`, in one launch. Differentiable.
+    """A model's first layer: stacks samples and applies `convert`, in one launch. Differentiable.
 
-    Items on the host go to the GPU that the layer was moved to, or else to that of the other items.
+    Host items go through pinned memory to the GPU that the layer was moved to, or else to that of
+    the other items. Once a CUDA graph has captured its draws, the layer refuses another `augment`
+    or `convert`.
 
     Args:
-        sample_dims: The dims of one sample. An item with one more holds several samples.
-        convert: What happens to each sample on the way, or None for a plain copy. With a `size`,
-            the items may differ in theirs.
-        augment: Random changes to each sample in training mode. In `eval()` nothing is drawn, and
-            the middle `crop` is taken, or with `scale` the largest middle window of its shape.
-        seed: Of those draws. None takes one from torch's default generator.
+        sample_dims: The number of dims of one sample. An item with one more holds several samples.
+            For NV12 and I420 frames it may be 2 or 3.
+        convert: A `Convert`, or None for a plain copy. With a `size`, items may differ in size.
+        augment: An `Augment`. In training mode it draws from the buffer `generator`, which takes a
+            second launch, is in the state dict, and under DDP is rank 0's. In `eval()` it takes the
+            centre `crop`, or with `scale` the largest centre window of that shape.
+        seed: Fixes those draws. None takes one from torch's default generator.
 
-    Example:
+    Examples:
         >>> layer = tritonops.nn.InputTensor(3, tritonops.Convert(scale=1 / 255, layout="HWC"))
         >>> layer([np.zeros((48, 64, 3), np.uint8)] * 2).shape
         torch.Size([2, 3, 48, 64])
@@ -69,7 +72,7 @@ class InputTensor(torch.nn.Module):
             raise ValueError("seed is given, but there is no augment to draw for")
 
     def forward(self, items: Any) -> Tensor:
-        """Join the items.
+        """Stack the items into one batch.
 
         Args:
             items: One item, or a list or tuple of them. An item is a tensor, a NumPy array,
@@ -78,7 +81,7 @@ class InputTensor(torch.nn.Module):
         Returns:
             A new tensor with all their samples along dim 0.
 
-        Example:
+        Examples:
             >>> tritonops.nn.InputTensor(1)([torch.ones(2), np.ones((2, 2))]).shape
             torch.Size([3, 2])
         """
@@ -114,7 +117,7 @@ class InputTensor(torch.nn.Module):
             if not hasattr(self, "generator"):
                 raise ValueError("augment was set after the layer was made; give it to InputTensor")
             if self.generator.device != device:
-                self.generator = lasting_copy(device, self.generator)
+                self.generator = static_copy(device, self.generator)
             generator = self.generator
         holds = (generator is not None or statistics) and device.type == "cuda"
         if holds and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():

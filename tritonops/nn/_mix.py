@@ -11,23 +11,23 @@ from tritonops._ops.sampling.random import resolve_seed
 from tritonops._runtime.graphs import keep_for_graph
 from tritonops._runtime.internals.dispatch import mark_static
 from tritonops._runtime.upload import upload
-from tritonops._tensors.lasting import lasting_copy
+from tritonops._tensors.static import static_copy
 
 
 class Mix(torch.nn.Module):
-    """Mixes each image with another of its batch, in one launch, and gives soft targets.
+    """Mixup and CutMix in one launch, with soft targets.
 
-    Each sample draws for itself, as in timm's "elem" mode. The random state is a buffer, so it is
-    in the state dict, and each replay of a CUDA graph draws anew. In `eval()` nothing is mixed.
+    Each sample has its own draw, as in timm's "elem" mode. The random state is a buffer, so it is
+    in the state dict, and each replay of a CUDA graph draws afresh. In `eval()` nothing is mixed.
 
     Args:
-        num_classes: The width of the targets.
+        num_classes: The number of classes.
         mixup: The alpha of Mixup's Beta distribution, or 0 for no Mixup.
-        cutmix: The same for CutMix. With both, half of the samples get each.
-        smoothing: The share of each target that is spread evenly over the classes.
-        seed: Of the draws. None takes one from torch's default generator.
+        cutmix: The alpha for CutMix, or 0 for none. With both, each has a probability of 0.5.
+        smoothing: The amount of label smoothing.
+        seed: Fixes the draws. None takes one from torch's default generator.
 
-    Example:
+    Examples:
         >>> mix = tritonops.nn.Mix(10, mixup=0.8, cutmix=1.0, smoothing=0.1)
         >>> images, targets = mix(torch.rand(4, 3, 8, 8), torch.tensor([1, 5, 2, 5]))
         >>> targets.shape, targets.sum(1).round()
@@ -55,13 +55,12 @@ class Mix(torch.nn.Module):
         """Mix a batch. Sample i is paired with sample `B - 1 - i`.
 
         Args:
-            images: Floats or bytes of shape `(B, ..., H, W)`, which need no gradient. Or the pair
-                of images and labels, so that the layer can be a loader's `transform`.
+            images: Floats or uint8 of shape `(B, ..., H, W)` that do not require grad. It may also
+                be the pair `(images, labels)`, so that the layer can be a loader's `transform`.
             labels: B integers from 0 to `num_classes - 1`.
 
         Returns:
-            The mixed images, and float32 targets of shape `(B, num_classes)` in the shares of their
-            pixels, as `F.cross_entropy` takes them.
+            The mixed images, and float32 targets of shape `(B, num_classes)` for `F.cross_entropy`.
         """
         if labels is None:
             if not isinstance(images, (tuple, list)) or len(images) != 2:
@@ -81,7 +80,7 @@ class Mix(torch.nn.Module):
             check_batch(images, labels)
             return images, one_hot(labels, self.num_classes, self.smoothing)
         if self.generator.device != images.device:
-            self.generator = lasting_copy(images.device, self.generator)
+            self.generator = static_copy(images.device, self.generator)
         if not torch.compiler.is_compiling():
             mark_static(self.generator)
             if images.is_cuda and torch.cuda.is_current_stream_capturing():

@@ -15,7 +15,7 @@ from tritonops._runtime.atomic import commit
 from tritonops._runtime.internals.dispatch import disable_compiler, mark_static
 from tritonops._runtime.monitor import Monitor
 from tritonops._tensors.checks import checked_tensor
-from tritonops._tensors.lasting import lasting_copy
+from tritonops._tensors.static import static_copy
 from tritonops.nn import _pretrained
 
 _STATE = ("cache", "counts", "occupied", "state")
@@ -98,7 +98,7 @@ class SequenceState(torch.nn.Module):
         monitor = vars(self).get("_monitor")
         if not (monitor and monitor.captured and monitor.state is state):
             clock = state.new_zeros(1) if clock is None or clock.is_meta else clock
-            others["_eval_clock"] = clock = lasting_copy(state.device, clock)
+            others["_eval_clock"] = clock = static_copy(state.device, clock)
             others["_monitor"] = Monitor(state, describe, (*tensors, clock))
         for tensor in tensors:
             mark_static(tensor)

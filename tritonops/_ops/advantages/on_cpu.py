@@ -1,4 +1,4 @@
-"""The short cut for advantages on the CPU, in NumPy."""
+"""The fast path for advantages on the CPU, in NumPy."""
 
 from typing import Any
 

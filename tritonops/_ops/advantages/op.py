@@ -29,24 +29,24 @@ def gae(
     gamma: float,
     lam: float,
 ) -> tuple[Tensor, Tensor]:
-    """Generalised advantage estimates for a rollout, in one launch. No gradient flows.
+    """Generalised advantage estimation for a rollout, in one launch. No gradient.
 
     Args:
-        reward: Of shape (T, ...), with time first. The next four have the same shape.
-        value: Of each step's observation.
-        next_value: Of the observation that the step led to, before any reset.
-        terminated: True where `next_value` does not count, and no later step does. A probability,
-            as a world model gives, weights both by `1 - terminated`.
-        truncated: True where `next_value` counts, but no later step does. A probability weights
-            those by `1 - truncated`.
+        reward: Of shape `(T, ...)`, with time first. The next four arguments have the same shape.
+        value: The value of each step's observation.
+        next_value: The value of the observation that the step led to, before any reset.
+        terminated: True where the episode ended, so that neither `next_value` nor later steps
+            count. A probability, as from a world model, weights both by `1 - terminated`.
+        truncated: True where `next_value` counts but later steps do not. A probability weights
+            later steps by `1 - truncated`.
         gamma: The discount, from 0 to 1.
         lam: From 0 for one-step errors to 1 for whole returns.
 
     Returns:
-        `(advantage, target)`, where `target` is `advantage + value`. They are float32, or float64
-        if `value` is, and lie where `value` does.
+        `(advantage, target)`, where `target` is `advantage + value`. They are on the device of
+        `value`, in float32, or in float64 if `value` is.
 
-    Example:
+    Examples:
         >>> ones, zeros = torch.ones(3), torch.zeros(3)
         >>> tritonops.gae(ones, zeros, zeros, [False, True, False], zeros, 0.5, 1.0)[0]
         tensor([1.5000, 1.0000, 1.0000])

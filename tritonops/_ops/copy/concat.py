@@ -37,19 +37,20 @@ def concat(
     out: Tensor | None = None,
     axis: int | None = None,
 ) -> Tensor:
-    """Join tensors along a dim that they have, as `torch.cat` does. Differentiable.
+    """Like `torch.cat`, with its type promotion and memory format. Differentiable. Alias: `cat`.
 
     Args:
         tensors: A list or tuple of tensors on one device, with any strides and dtypes.
-        dim: The dim in which their sizes may differ.
-        dtype: Each input is cast directly to this, in place of promotion.
-        out: A tensor to fill. It has the result's shape, or no elements and is then resized.
-        axis: Another name for `dim`.
+        dim: The dim to join along.
+        dtype: Cast each input directly to this dtype, instead of promoting.
+        out: A tensor of the result's shape to fill. Outside `torch.compile` it may also have no
+            elements, and is then resized. As in torch, it may not share memory with a dense input.
+        axis: Alias of `dim`.
 
     Returns:
         The joined tensor, or `out`.
 
-    Example:
+    Examples:
         >>> tritonops.concat([torch.ones(2, 1), torch.ones(2, 3)], 1).shape
         torch.Size([2, 4])
     """
@@ -68,19 +69,14 @@ def stack(
     out: Tensor | None = None,
     axis: int | None = None,
 ) -> Tensor:
-    """Join tensors of one shape along a new dim, as `torch.stack` does. Differentiable.
+    """Like `torch.stack`: join `tensors` of one shape along a new `dim`. Differentiable.
 
-    Args:
-        tensors: A list or tuple of tensors on one device, with any strides and dtypes.
-        dim: Where the new dim goes.
-        dtype: Each input is cast directly to this, in place of promotion.
-        out: A tensor to fill. It has the result's shape, or no elements and is then resized.
-        axis: Another name for `dim`.
+    `dtype`, `out` and `axis` are as in `concat`.
 
     Returns:
         The stacked tensor, or `out`.
 
-    Example:
+    Examples:
         >>> tritonops.stack([torch.ones(3), torch.zeros(3)], 1).shape
         torch.Size([3, 2])
     """

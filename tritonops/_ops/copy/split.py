@@ -22,18 +22,18 @@ from tritonops._runtime.schema import stand_in_call
 def split(
     x: Tensor, sizes: int | Sequence[int] | None = None, dim: int = 0, *, pieces: int | None = None
 ) -> tuple[Tensor, ...]:
-    """The pieces of `torch.split` as contiguous copies, in one launch. Differentiable.
+    """Like `torch.split`, but the pieces are contiguous copies. Differentiable.
 
     Args:
         x: A tensor with at least one dim.
         sizes: The length of every piece but the last, or a list with the length of each.
-        dim: The dim to cut.
-        pieces: In place of `sizes`, a number of equal pieces.
+        dim: The dim to split.
+        pieces: Instead of `sizes`, a number of equal pieces.
 
     Returns:
         A tuple of new tensors.
 
-    Example:
+    Examples:
         >>> tritonops.split(torch.arange(5), [2, 3])
         (tensor([0, 1]), tensor([2, 3, 4]))
     """

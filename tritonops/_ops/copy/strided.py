@@ -31,15 +31,18 @@ def strided_copy(
 
     Args:
         src: A tensor with any strides.
-        dtype: The copy's dtype, by default that of `src`.
-        memory_format: The copy's order in memory, as in `Tensor.clone`.
-        stochastic: A key, to round float32 to bfloat16 at random and without bias. It is an int or
-            a 0-d int64 tensor on the device. Give another at every step.
+        dtype: The dtype of the copy. By default that of `src`.
+        memory_format: The memory format of the copy, as in `Tensor.clone`.
+        stochastic: A key for unbiased stochastic rounding of float32 to bfloat16; other dtypes are
+            refused. It is an int or a 0-d int64 tensor on the device, and only a tensor can be
+            captured in a CUDA graph. The random bits depend only on the key and each element's
+            logical index, so use a new key at every step. NaN and infinity are kept. Under `vmap`
+            all samples get the same bits.
 
     Returns:
         A tensor of the shape of `src`.
 
-    Example:
+    Examples:
         >>> tritonops.strided_copy(torch.ones(2, 3).T, dtype=torch.float16).stride()
         (2, 1)
     """
@@ -49,17 +52,17 @@ def strided_copy(
 
 
 def strided_copy_(dst: Tensor, src: Tensor, *, stochastic: int | Tensor | None = None) -> Tensor:
-    """As `dst.copy_(src)`, and if the two overlap, as if `src` were read first.
+    """Like `dst.copy_(src)`, but safe if the two overlap: `src` is then read first.
 
     Args:
         dst: The tensor to write. No two of its elements may share memory.
-        src: The values, which are broadcast and cast. It may be on another device.
+        src: The values, which are broadcast and cast. They may be on another device.
         stochastic: As in `strided_copy`.
 
     Returns:
         `dst`.
 
-    Example:
+    Examples:
         >>> x = torch.arange(4)
         >>> tritonops.strided_copy_(x[1:], x[:-1])
         tensor([0, 1, 2])

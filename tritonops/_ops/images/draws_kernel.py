@@ -33,8 +33,8 @@ def draw(
     top, left, flip, cut_top, cut_left = sample * 0, sample * 0, sample < 0, sample * 0, sample * 0
     more, upside_down = sample.to(tl.int64), flip
     if SPEC.augments:
-        words = typed(generator, "int64", 8)
-        key = stream_key(tl.load(words), tl.load(words + 1))
+        rng_state = typed(generator, "int64", 8)
+        key = stream_key(tl.load(rng_state), tl.load(rng_state + 1))
         position = unravel(sample, image.sharing, 2)[0].to(tl.int64) + first + image.lead
         counter = position * WORDS + ((image.stream + 1).to(tl.int64) << STREAM_BITS)
         more = random_bits(key, counter + MORE)

@@ -6,7 +6,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from tritonops._core.convert import Convert, fitted
+from tritonops._core.convert import Convert
+from tritonops._core.fitting import fitted
 from tritonops._core.pixels import FULL_PLANES, rgb_weights
 from tritonops._ops.images.resizing import taps_of
 

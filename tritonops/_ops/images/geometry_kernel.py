@@ -58,7 +58,7 @@ def geometry(image: tl.tuple, row: tl.tensor, exists: tl.tensor, SPEC: tl.conste
 def _fitted(
     side: tl.tensor, other: tl.tensor, axis: tl.tuple, across: tl.tuple, SPEC: tl.constexpr
 ) -> tl.tuple:
-    """As `convert.fitted`, for one axis. Both sides are int64."""
+    """As `fitting.fitted`, for one axis. Both sides are int64."""
     if SPEC.fit == "crop":
         scaled = tl.maximum(side * across.scaled // other, axis.scaled).to(axis.size.dtype)
         spare = scaled - axis.size

@@ -101,7 +101,7 @@ def recipe_of(convert: Convert | None, augment: Augment | None) -> Recipe:
 
 
 def encode_recipes(converts: Sequence[Convert | None], augments: Sequence[Augment | None]) -> str:
-    """One text for all fields. Without an Augment it is that of their Converts."""
+    """Serialise all fields' recipes into one string; without an Augment, just their Converts."""
     return ";".join(
         encode(convert) + (f"|{augment._text}" if augment else "")
         for convert, augment in zip(converts, augments)

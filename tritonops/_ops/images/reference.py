@@ -1,4 +1,4 @@
-"""The image kernel's twin in plain torch."""
+"""The image kernel's reference, in plain torch."""
 
 from typing import Any, cast
 
@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritonops._core.augment import Augment, changes_colour, middle_corner, overhangs
-from tritonops._core.convert import channel_axis, fitted, narrows, working_dtype
+from tritonops._core.convert import channel_axis, narrows, working_dtype
 from tritonops._core.dtypes import BITS, ELEMENTS
+from tritonops._core.fitting import fitted
 from tritonops._core.layout import layout_of
 from tritonops._core.pixels import image_size
 from tritonops._ops.copy.converting import normalised, rearranged

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritonops._core.convert import Convert, fitted
+from tritonops._core.convert import Convert
+from tritonops._core.fitting import fitted
 
 Tap = tuple[Tensor, Tensor | None]
 

@@ -29,25 +29,28 @@ def cache_insert_(
     labels: Tensor,
     label_start: int = 0,
 ) -> Tensor:
-    """Put each row of a batch among the cached items of its label. Earlier rows count as newer.
+    """Insert each row of a batch into the cache of its label: the first step of `DataSequence`.
 
-    The first four tensors are the state of a `DataSequence`. They are contiguous, and zero at first
-    but for the seed.
+    Earlier rows count as newer. The first four tensors are the state. They are contiguous, and
+    start as zeros apart from the seed. Only this operator and `sample_sequences_` should change
+    `counts`, `occupied` and `state`: other values give meaningless draws, or `ValueError` on the
+    CPU, but never an access out of bounds. Neither operator takes ids.
 
     Args:
         cache: `(num_labels, cache_size, ...)`, the most recent items of each label.
-        counts: `(num_labels,)` int64, the items ever inserted for each label.
+        counts: `(num_labels,)` int64, the number of items ever inserted for each label.
         occupied: `(num_labels,)` int64, the labels that hold items, in order of arrival.
-        state: `(4,)` int64: the seed, a clock, the number of labels held, and the last bad row + 1.
+        state: `(4,)` int64: the seed, a counter, the number of labels held, and the last bad row +
+            1.
         data: `(N, ...)`, of the cache's dtype.
-        labels: N whole numbers. A bad one raises `ValueError` on the CPU; on a GPU its row is
-            skipped and recorded in `state`.
+        labels: N integers. A bad one raises `ValueError` on the CPU. On a GPU its row is skipped,
+            and recorded in `state`.
         label_start: The lowest label.
 
     Returns:
-        Each row's entry in `cache.flatten(0, 1)`, or -1 if newer rows have pushed it out.
+        Each row's position in `cache.flatten(0, 1)`, or -1 if newer rows have pushed it out.
 
-    Example:
+    Examples:
         >>> state = [torch.zeros(2, 4), *(torch.zeros(n, dtype=torch.int64) for n in (2, 2, 4))]
         >>> tritonops.cache_insert_(*state, torch.tensor([5.0, 6, 7]), torch.tensor([0, 1, 0]))
         tensor([1, 4, 0])
@@ -67,22 +70,22 @@ def sample_sequences_(
     k: int = 0,
     balance_matches: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Draw partners from the cache for each row of a batch. Only `state` is written.
+    """Draw partners from the cache for each row of a batch: the second step of `DataSequence`.
+
+    `cache`, `counts`, `occupied`, `state` and `label_start` are as in `cache_insert_`, and `k` and
+    `balance_matches` as in `DataSequence`. Only `state` is written, so that the next call draws
+    afresh.
 
     Args:
-        cache, counts, occupied: As in `cache_insert_`.
-        state: The same. Its clock moves on, so the next call draws afresh.
         data: `(N, ...)`, the anchors.
         labels: Their N labels.
-        entries: What `cache_insert_` returned for this batch, or None if it was not inserted.
-        label_start: The lowest label.
-        k: Negatives for each row, after one positive. 0 makes pairs.
-        balance_matches: With `k=0`, whether even rows get a positive in place of a negative.
+        entries: What `cache_insert_` returned for this batch, so that no row is its own positive.
+            None if the batch was not inserted.
 
     Returns:
         The `data`, `labels` and `valid` that `nn.Sequences` describes.
 
-    Example:
+    Examples:
         >>> state = [torch.zeros(2, 4), *(torch.zeros(n, dtype=torch.int64) for n in (2, 2, 4))]
         >>> batch = torch.tensor([5.0, 6, 7]), torch.tensor([0, 1, 0])
         >>> entries = tritonops.cache_insert_(*state, *batch)

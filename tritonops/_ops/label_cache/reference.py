@@ -31,9 +31,9 @@ def insert(args: Arguments) -> Tensor:
     """Returns the entries."""
     if not len(args.labels):
         return args.counts.new_empty(0)
-    label, words = _read_labels(args)
-    entries, _, writes = _arrival(args, label, words)
-    commit([*writes, _store(args.cache, entries, args.data), (args.state.copy_, words)])
+    label, new_state = _read_labels(args)
+    entries, _, writes = _arrival(args, label, new_state)
+    commit([*writes, _store(args.cache, entries, args.data), (args.state.copy_, new_state)])
     return entries
 
 
@@ -48,19 +48,19 @@ def sample(args: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     if not len(labels):
         return out, counts.new_empty(0, len(out)), counts.new_empty(0, dtype=torch.bool)
     ids, whole = (None, True) if args.ids is None else whole_ids(args.ids)
-    label, words = _read_labels(args, whole)
+    label, new_state = _read_labels(args, whole)
     arrivals, writes = _Arrivals(label[:0], label, 0), list[Write]()
     if ids is not None and args.insert:
-        entries, arrivals, writes = _insertion_by_id(args, label, words, ids)
+        entries, arrivals, writes = _insertion_by_id(args, label, new_state, ids)
     elif ids is not None:
         entries = _entries(label, _find(args.cached_ids, counts, label, ids), cache.shape[1])
     elif args.insert:
-        entries, arrivals, writes = _arrival(args, label, words)
+        entries, arrivals, writes = _arrival(args, label, new_state)
         writes.append(_store(cache, entries, data))
     own = torch.full_like(label, -1) if entries is None else entries
     key = stream_key(state[SEED], state[CLOCK] + (0 if eval_clock is None else eval_clock[0]))
     picks, shown, drawn = _draw(args, arrivals, label, own, key)
-    writes.append(((words[CLOCK : CLOCK + 1] if eval_clock is None else eval_clock).add_, TICK))
+    writes.append(((new_state[CLOCK : CLOCK + 1] if eval_clock is None else eval_clock).add_, TICK))
 
     target = indexable(out)
     anchors, partners = target[0].copy_(indexable(data)), target[1:]
@@ -69,7 +69,7 @@ def sample(args: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     writes.append((partial(torch.index_select, out=partners.flatten(0, 1)), items, 0, picks))
     writes.append((partial(torch.where, out=partners), mask, partners, anchors))
     result = out, torch.cat([label[:, None], shown.T], 1) + label_start, drawn.all(0)
-    commit([*writes, (state.copy_, words)])
+    commit([*writes, (state.copy_, new_state)])
     return result
 
 
@@ -96,9 +96,9 @@ def _read_labels(args: Arguments, good_id: Tensor | bool = True) -> tuple[Tensor
     whole, good = whole_labels(labels, label_start, label_start + len(counts))
     good &= good_id
     bad_row = torch.arange(1, len(labels) + 1, device=labels.device).masked_fill_(good, 0).amax()
-    words = state.clone()
-    words[BAD_ROW:].clamp_(min=bad_row)
-    return torch.where(good, whole - label_start, -1), words
+    new_state = state.clone()
+    new_state[BAD_ROW:].clamp_(min=bad_row)
+    return torch.where(good, whole - label_start, -1), new_state
 
 
 def _put(target: Tensor, index: Tensor, rows: Tensor, chosen: Tensor) -> Write:
@@ -142,13 +142,13 @@ def _first_rows(label: Tensor, ids: Tensor) -> Tensor:
 
 
 def _insertion_by_id(
-    args: Arguments, label: Tensor, words: Tensor, ids: Tensor
+    args: Arguments, label: Tensor, new_state: Tensor, ids: Tensor
 ) -> tuple[Tensor, _Arrivals, list[Write]]:
     """The entry that holds each row's id afterwards, and the writes that put the batch in."""
     cache, counts, data, cached_ids = args.cache, args.counts, args.data, args.cached_ids
     first, known = _first_rows(label, ids), _find(cached_ids, counts, label, ids)
     is_first, size = first == torch.arange(len(first), device=first.device), cache.shape[1]
-    entries, arrivals, writes = _arrival(args, label.where(is_first & (known < 0), -1), words)
+    entries, arrivals, writes = _arrival(args, label.where(is_first & (known < 0), -1), new_state)
     oldest = counts[label] + _occurrences(arrivals.labels, label) - size
     entries = entries.maximum(_entries(label, known.where(is_first & (known >= oldest), -1), size))
     writes += [_store(cache, entries, data), _store(cached_ids, entries, ids)]
@@ -156,9 +156,9 @@ def _insertion_by_id(
 
 
 def _arrival(
-    args: Arguments, label: Tensor, words: Tensor
+    args: Arguments, label: Tensor, new_state: Tensor
 ) -> tuple[Tensor, _Arrivals, list[Write]]:
-    """The entries of the rows with a label, and the counters' writes. Only `words` is changed."""
+    """The entries of the labelled rows, and the counters' writes. It changes only `new_state`."""
     cache, counts, occupied, state, *_ = args
     (num_labels, size), rows, good = cache.shape[:2], len(label), label >= 0
     ordered, order = label.sort(stable=True)
@@ -172,7 +172,7 @@ def _arrival(
     openings, filled = opens.sum(), state[FILLED].clamp(0, num_labels)
     turn = openings - opens.cumsum(0)
     opened = label.new_zeros(rows + 1).scatter_(0, turn.where(opens, rows), label)
-    words[FILLED] = (filled + openings).clamp(max=num_labels)
+    new_state[FILLED] = (filled + openings).clamp(max=num_labels)
     writes = [
         _put(counts, label, tickets + 1, good & (newer == 0)),
         _put(occupied, filled + turn, label, opens & (filled + turn < num_labels)),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tritonops._core.layout import Layout, allocate, dense, layout_of
 from tritonops._ops.losses.steps import Finish, Pairs, finish, pass_over, splits_for
-from tritonops._ops.losses.units import MOST_FEATURES, PullBack, Units, pull_back, to_units
+from tritonops._ops.losses.units import MOST_FEATURES, UnitGradient, Units, pull_back, to_units
 from tritonops._ops.mining.labels import LABELS, Labels
 from tritonops._ops.search import tiles
 from tritonops._ops.search.tiles import size_of, spans
@@ -75,7 +75,7 @@ def unit_blocks(x: Tensor, candidates: Tensor | None, width: int) -> Iterator[An
         yield units, some, block
 
 
-class _Walk:
+class _TileLoop:
     """The tiles of one call's cosines."""
 
     def __init__(self, args: Any) -> None:
@@ -112,7 +112,7 @@ def _results(args: Arguments) -> tuple[Layout, ...]:
 
 
 def _forward(args: Arguments) -> tuple[Tensor, ...]:
-    walk, device = _Walk(args), args.embeddings.device
+    walk, device = _TileLoop(args), args.embeddings.device
     results = loss, kept, totals = [*map(walk.buffer.new_empty, ((), (walk.rows, 4), (3,)))]
     if not (walk.rows and walk.columns):
         return tuple(result.zero_() for result in results)
@@ -141,7 +141,7 @@ def _gradients(args: BackwardArguments) -> tuple[Layout, ...]:
 
 
 def _backward(args: BackwardArguments) -> tuple[Tensor, ...]:
-    walk, kept, grad = _Walk(args), args.kept[None], args.grad.detach()
+    walk, kept, grad = _TileLoop(args), args.kept[None], args.grad.detach()
     x, candidates, heat = walk.x, walk.candidates, walk.options[1]
     layouts: Any = [layout_of(each) if isinstance(each, Tensor) else each for each in args]
     to_x, to_candidates, to_heat = results = [
@@ -165,9 +165,11 @@ def _backward(args: BackwardArguments) -> tuple[Tensor, ...]:
         if candidates is None:
             to_rows[some].add_(to_block)
         elif to_block is not None:
-            pull_back(PullBack(candidates[some], to_block, to_candidates[some], None, None, 1.0))
+            pull_back(
+                UnitGradient(candidates[some], to_block, to_candidates[some], None, None, 1.0)
+            )
     along = None if heat is None else walk.buffer.new_empty(walk.rows)
-    pull_back(PullBack(x, to_rows, to_x, heat, along, 1.0 + (candidates is None)))
+    pull_back(UnitGradient(x, to_rows, to_x, heat, along, 1.0 + (candidates is None)))
     return to_x, to_candidates, to_heat if along is None else along.sum()
 
 

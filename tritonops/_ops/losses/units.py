@@ -148,7 +148,7 @@ def _units_in_torch(args: Units) -> None:
         unit_in_torch(x, out.dtype, out)
 
 
-class PullBack(NamedTuple):
+class UnitGradient(NamedTuple):
     x: Any
     grad: Any  # of its unit vectors
     out: Any  # may be `grad`
@@ -175,7 +175,7 @@ def pull_back_kernel(
         tl.store(heat[1] + row[:, None], share, live[:, None])
 
 
-def _plan_pull_back(call: Call, args: PullBack) -> None:
+def _plan_pull_back(call: Call, args: UnitGradient) -> None:
     matrices, specs = zip(*map(rows_of, args[:3]))
     rows, warps = row_launch(specs[0])
     call.launch(
@@ -191,7 +191,7 @@ def _plan_pull_back(call: Call, args: PullBack) -> None:
     )
 
 
-def _pull_back_in_torch(args: PullBack) -> None:
+def _pull_back_in_torch(args: UnitGradient) -> None:
     grad, along = pulled_back_in_torch(args.grad, unit_in_torch(args.x, args.grad.dtype))
     args.out.copy_(grad)
     if args.along is not None:
@@ -203,5 +203,5 @@ pull_back = step(
     "pull_back(Tensor x, Tensor grad, Tensor out, Tensor? temperature, Tensor? along, float sides)",
     _pull_back_in_torch,
     _plan_pull_back,
-    PullBack,
+    UnitGradient,
 )

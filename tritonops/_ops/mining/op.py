@@ -29,27 +29,35 @@ def mine_triplets(
     candidate_ids: Any = None,
     ignore_label: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row, pick a candidate with its label and one with another. No gradient flows.
+    """Pick a positive and a negative for each row of a distance matrix. No gradient.
 
-    Of equal distances the lowest column wins. A candidate at a NaN distance is never picked.
+    Of equal distances the lowest column wins, and -0.0 equals 0.0. A NaN distance is never picked;
+    an infinite one is an ordinary candidate. Output shapes never depend on the labels.
+
+    | mode | positive | negative |
+    |---|---|---|
+    | `"hard"` | the farthest | the nearest |
+    | `"semihard"` | the farthest | the nearest beyond that positive, or else the farthest |
+    | `"easy"` | the nearest | the nearest |
 
     Args:
-        distances: Floats of shape (N, M), from each row to each candidate. Negate similarities.
-        labels: N whole numbers, as a tensor, array or list, of shape (N,) or (N, 1).
-        candidate_labels: M of them. Without, the candidates are the rows themselves, and a row is
-            not its own positive.
-        mode: "hard" picks the farthest positive and the nearest negative, and "easy" the nearest
-            of each. "semihard" picks the farthest positive and the nearest negative beyond it, or
-            the farthest negative if there is none beyond.
-        ids: N whole numbers that name the items. A candidate with the row's id is no positive.
-        candidate_ids: M of them, to go with `ids` and `candidate_labels`.
-        ignore_label: A candidate with this label is never picked, and a row with it is not valid.
+        distances: `(N, M)` floats with any strides, from rows to candidates. Negate similarities.
+        labels: N integers or whole floats, as a tensor, array or list of shape `(N,)` or `(N, 1)`.
+            A fractional one raises `ValueError` on the host, and trips a device-side assertion on a
+            GPU.
+        candidate_labels: M labels. Without them the candidates are the rows themselves, and a row
+            is not its own positive.
+        mode: One of the modes above.
+        ids: N integers that identify the items. A candidate with the row's id is not a positive.
+        candidate_ids: M ids. With `candidate_labels`, give both kinds of ids or neither.
+        ignore_label: Candidates with this label are never picked, and rows with it are not valid.
+            Use it for the empty slots of a memory. Each new value compiles a kernel.
 
     Returns:
-        `(positive, negative, valid)`, each of shape (N,): two int64 columns of `distances`, and
-        whether the row has both. A row that is not valid gets columns 0 and 0.
+        `(positive, negative, valid)`, each of shape `(N,)`: two int64 column indices, and whether
+        the row has both. A row that is not valid gets columns 0 and 0.
 
-    Example:
+    Examples:
         >>> points = torch.tensor([[0.0], [1.0], [3.0], [7.0]])
         >>> tritonops.mine_triplets(torch.cdist(points, points), [5, 5, 5, 8])
         (tensor([2, 2, 0, 0]), tensor([3, 3, 3, 0]), tensor([ True,  True,  True, False]))

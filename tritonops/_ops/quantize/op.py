@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tritonops._core.layout import Layout, dense
 from tritonops._ops.quantize import reference
-from tritonops._ops.quantize.plan import Way, plan_ways, transposed
+from tritonops._ops.quantize.plan import Orientation, plan_ways, transposed
 from tritonops._ops.quantize.reference import LARGEST, Block, scale_layout
 from tritonops._runtime.autograd import NO_GRADIENT
 from tritonops._runtime.call import Call
@@ -22,20 +22,27 @@ def quantize(
     scale: Tensor | None = None,
     power_of_two: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Cast to 8 bits, with a scale for each block: `q * scale` is about `x`. It has no gradient.
+    """Cast to 8 bits with a scale for each block, so that `q * scale` is about `x`. No gradient.
+
+    With M the largest value of `dtype` (127 for int8), a block's scale is `max(max_abs(block),
+    1e-12) / M`. Then `q` is `x * (1 / scale)` in float32, clamped to ±M and rounded to nearest
+    even. Both divisions are IEEE's, so all backends agree bit for bit. A block with a NaN or an
+    infinity gets such a scale, and dequantises to no finite number.
 
     Args:
-        x: A floating tensor with any strides.
+        x: A floating tensor with any strides, so `quantize(x.T, ...)` is the transposed cast.
         dtype: `float8_e4m3fn`, `float8_e5m2`, their `fnuz` forms, or `int8`.
-        block: The `(rows, columns)` of the last two dims that share a scale; -1 is the whole dim.
-            Blocks at the edges may be partial. With None the whole tensor has one scale.
-        scale: Scales to use in place of each block's `max_abs` over the largest value of `dtype`.
-        power_of_two: Whether to round each scale that is worked out up to a power of two.
+        block: The `(rows, columns)` of the last two dims that share a scale; -1 means the whole
+            dim. Blocks at the edges may be partial. None gives one scale for the whole tensor.
+        scale: Your own scales, as in delayed scaling. A float32 copy is returned. Infinite values
+            of `x` are then clamped, and NaN becomes 0 in int8.
+        power_of_two: Round each computed scale up to a power of two, like torchao's `RCEIL`.
 
     Returns:
-        A contiguous `q` of the shape of `x`, and float32 scales as `scaled_mm` takes them.
+        A contiguous `q` of the shape of `x`, and float32 scales as `scaled_mm` takes them. Those of
+        blocks such as `(1, 128)` are column-major, so safetensors needs `.contiguous()`.
 
-    Example:
+    Examples:
         >>> tritonops.quantize(torch.tensor([[6.0, -254.0]]), torch.int8, block=(1, -1))
         (tensor([[   3, -127]], dtype=torch.int8), tensor([[2.]]))
     """
@@ -45,16 +52,15 @@ def quantize(
 def quantize_both(
     x: Tensor, dtype: torch.dtype, *, block: Block = None, power_of_two: bool = False
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`quantize(x)` and `quantize(x.mT)` with their reads shared, for a layer's backward pass.
+    """`quantize(x)` and `quantize(x.mT)` sharing their reads, for a layer's backward pass.
 
-    Args:
-        x: A floating tensor with at least 2 dims.
-        dtype, block, power_of_two: As in `quantize`. The block is the same in both results.
+    `x` has at least 2 dims. `dtype`, `block` and `power_of_two` are as in `quantize`, and hold for
+    both results.
 
     Returns:
         `(q, scale, q_t, scale_t)`.
 
-    Example:
+    Examples:
         >>> both = tritonops.quantize_both(torch.ones(2, 8), torch.float8_e4m3fn, block=(1, 4))
         >>> [tuple(each.shape) for each in both]
         [(2, 8), (2, 2), (8, 2), (8, 1)]
@@ -65,18 +71,21 @@ def quantize_both(
 def dequantize(
     q: Tensor, scale: Tensor, dtype: torch.dtype = torch.float32, *, block: Block = None
 ) -> Tensor:
-    """Each block of `q` times its scale, in float32 and then cast. It has no gradient.
+    """Multiply each block of `q` by its scale in float32, and cast the result. No gradient.
+
+    It also opens block-scaled checkpoints, whose scales are often named `weight_scale_inv`.
 
     Args:
         q: An fp8 or int8 tensor with any strides.
-        scale: A floating tensor with one entry for each block.
-        dtype: The result's floating dtype.
-        block: As it was in `quantize`.
+        scale: One entry for each block, in any floating dtype. View uint8 exponents as
+            `float8_e8m0fnu`.
+        dtype: The floating dtype of the result.
+        block: As given to `quantize`.
 
     Returns:
         A contiguous tensor of the shape of `q`.
 
-    Example:
+    Examples:
         >>> tritonops.dequantize(torch.tensor([2, -4], dtype=torch.int8), torch.tensor(0.5))
         tensor([ 1., -2.])
     """
@@ -119,9 +128,9 @@ def _both_results(x: Layout, dtype: Any, block: Block, power_of_two: bool) -> An
 def _plan(
     call: Call, outs: Any, x: Layout, dtype: Any, block: Block, scale: Any, rounds_up: bool
 ) -> None:
-    ways = [Way(outs[0], outs[1], scale, block)]
+    ways = [Orientation(outs[0], outs[1], scale, block)]
     if len(outs) > 2:
-        ways.append(Way(outs[2], outs[3], None, block).transposed())
+        ways.append(Orientation(outs[2], outs[3], None, block).transposed())
     if x.numel:
         plan_ways(call, x, ways, rounds_up)
     else:  # a block that spans an empty dim still has a scale
@@ -145,7 +154,7 @@ def _dequantized(q: Layout, scale: Layout, dtype: Any, block: Block) -> Layout:
 
 def _plan_back(call: Call, out: Layout, q: Layout, scale: Layout, _: Any, block: Block) -> None:
     if q.numel:
-        plan_ways(call, q, [Way(out, None, scale, block)])
+        plan_ways(call, q, [Orientation(out, None, scale, block)])
 
 
 def _inlined(x: Tensor, dtype: Any, block: Block, *rest: Any) -> Any:

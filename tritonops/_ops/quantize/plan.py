@@ -27,7 +27,7 @@ AREA, MOST_AREA, THREAD_AREA = 8192, 16384, 64
 EDGE = 64  # elements, along an axis in which some tensor is contiguous
 
 
-class Way(NamedTuple):
+class Orientation(NamedTuple):
     """One result. Its layouts and its block have the input's order of dims."""
 
     out: Layout
@@ -35,9 +35,9 @@ class Way(NamedTuple):
     known: Layout | None  # scales or peaks to read
     block: Block
 
-    def transposed(self) -> "Way":
+    def transposed(self) -> "Orientation":
         out, scale, known = (each and transposed(each) for each in self[:3])
-        return Way(out, scale, known, self.block and self.block[::-1])  # type: ignore[arg-type]
+        return Orientation(out, scale, known, self.block and self.block[::-1])  # type: ignore[arg-type]
 
 
 def transposed(x: Layout) -> Layout:
@@ -45,7 +45,7 @@ def transposed(x: Layout) -> Layout:
 
 
 @dataclass(frozen=True)
-class WaySpec:
+class OrientationSpec:
     out: Operand
     scale: Operand
     known: Operand
@@ -72,7 +72,7 @@ class Strided(NamedTuple):
     strides: tuple[int, ...]
 
 
-class WayArgs(NamedTuple):
+class OrientationArgs(NamedTuple):
     out: Strided
     scale: Strided
     known: Strided
@@ -84,7 +84,7 @@ class Axis(NamedTuple):
     period: int  # tiles start anew at its multiples: the block, unless that is a power of two
 
 
-def plan_ways(call: Call, x: Layout, ways: list[Way], rounds_up: bool = False) -> None:
+def plan_ways(call: Call, x: Layout, ways: list[Orientation], rounds_up: bool = False) -> None:
     """Fill the results of one way or two from an `x` that is not empty."""
     first, one_scale = ways[0], ways[0].block is None
     stage = "dequantize" if first.scale is None else "given" if first.known else "whole"
@@ -127,7 +127,7 @@ def plan_ways(call: Call, x: Layout, ways: list[Way], rounds_up: bool = False) -
     _launch(call, x, ways, blocks, tuple(map(Axis, sizes, periods)), spec)
 
 
-def _as_matrices(x: Layout, ways: list[Way]) -> tuple[Layout, list[Way]]:
+def _as_matrices(x: Layout, ways: list[Orientation]) -> tuple[Layout, list[Orientation]]:
     """For one scale: the same with at least two dims, and a block that spans the last two."""
     outs = [way.out for way in ways]
     if len(ways) == 1:
@@ -136,10 +136,12 @@ def _as_matrices(x: Layout, ways: list[Way]) -> tuple[Layout, list[Way]]:
         outs[0], x = (a._replace(shape=shape, strides=s) for a, s in zip((outs[0], x), strides))
     shared: dict[str, Any] = {"shape": x.shape, "strides": (0,) * len(x.shape)}
     scales = [[each and each._replace(**shared) for each in way[1:3]] for way in ways]
-    return x, [Way(out, scale, known, (-1, -1)) for out, (scale, known) in zip(outs, scales)]
+    return x, [
+        Orientation(out, scale, known, (-1, -1)) for out, (scale, known) in zip(outs, scales)
+    ]
 
 
-def _with_peaks(call: Call, ways: list[Way]) -> list[Way]:
+def _with_peaks(call: Call, ways: list[Orientation]) -> list[Orientation]:
     """Gives each way zeroed memory that is laid out as its scales are."""
     scales = [way.scale for way in ways if way.scale]
     count = sum(scale.numel for scale in scales)
@@ -152,7 +154,9 @@ def _with_peaks(call: Call, ways: list[Way]) -> list[Way]:
     ]
 
 
-def _launch(call: Call, x: Layout, ways: list[Way], blocks: Any, axes: Any, spec: Spec) -> None:
+def _launch(
+    call: Call, x: Layout, ways: list[Orientation], blocks: Any, axes: Any, spec: Spec
+) -> None:
     tile, factors = spec.tile.members, [1, 1]
     most = 8 if spec.fold > 1 or spec.stage == "dequantize" else 16  # in a vector
     sides: list[Any] = [x]
@@ -180,8 +184,8 @@ def _launch(call: Call, x: Layout, ways: list[Way], blocks: Any, axes: Any, spec
     for i, block in zip((1, 4), blocks):
         held = Constants(tuple(int(min(power_of_two(b), n)) for b, n in zip(block, tile)))
         scales = (Operand(ELEMENTS[side.dtype]) for side in sides[i + 1 : i + 3])
-        specs.append(WaySpec(operand(i), next(scales), next(scales), held))
-        arguments.append(WayArgs(strided[i], strided[i + 1], strided[i + 2], tuple(block)))
+        specs.append(OrientationSpec(operand(i), next(scales), next(scales), held))
+        arguments.append(OrientationArgs(strided[i], strided[i + 1], strided[i + 2], tuple(block)))
     spec = replace(spec, largest=LARGEST.get(ways[0].out.dtype, 0), batch_dims=len(batch))
     spec = replace(
         spec, x=operand(0), factors=Constants(tuple(factors)), ways=Constants(tuple(specs))

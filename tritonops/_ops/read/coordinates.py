@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tritonops._core.augment import Augment
 from tritonops._core.checks import whole_number
-from tritonops._core.convert import fitted
+from tritonops._core.fitting import fitted
 from tritonops._core.layout import Layout, dense
 from tritonops._core.ragged import Pad
 from tritonops._ops.copy.row_index import torch_index
@@ -72,18 +72,21 @@ class _Given:
 
 
 class Boxes(_Given):
-    """A loader's field of bounding boxes, which follow their image through its crops and flips.
+    """A loader field of bounding boxes, which follow their image through resizing, crops and flips.
 
-    It comes as a float32 `Padded`. Boxes are clipped, and `mask` is false for those that have left
-    the picture. They keep their order, so a `Ragged` of classes lines up.
+    Its batches are float32 `Padded`. Boxes are clipped to the picture and keep their order, so a
+    `Ragged` of classes lines up. `mask` is false for those that have left the picture, which
+    `lengths` still counts. Reflected padding has no boxes. With several views, give the field the
+    `Augment` of its image. `save` stores it as a `Ragged`: restore it with `Boxes(Ragged(**saved),
+    format)`.
 
     Args:
-        rows: For each image, an array or list of shape `(n, 4)` in its pixels. Any further columns
-            pass unchanged.
-        format: "xyxy", "xywh" or "cxcywh", as in torchvision. A batch has the same. By default
-            it is that of torchvision's `BoundingBoxes`, or else "xyxy".
+        rows: For each image, an array or list of shape `(n, 4)` in its pixels. Further columns pass
+            through. Torchvision's `BoundingBoxes` must have the image's size as `canvas_size`.
+        format: `"xyxy"`, `"xywh"` or `"cxcywh"`, for the input and the batches. By default that of
+            torchvision's `BoundingBoxes`, or else `"xyxy"`.
 
-    Example:
+    Examples:
         >>> data = torch.zeros(1, 3, 50, 100), tritonops.data.Boxes([[[10, 10, 30, 20]]])
         >>> mirror = [tritonops.Augment(flip=1.0)]
         >>> next(iter(tritonops.data.DeviceDataLoader(data, augment=mirror)))[1].values
@@ -107,17 +110,19 @@ class Boxes(_Given):
 
 
 class Points(_Given):
-    """A loader's field of keypoints, which follow their image through its crops and flips.
+    """A loader field of keypoints, which follow their image as `Boxes` do.
 
-    It comes as a float32 `Padded`, whose `mask` has an entry for each point, and is false for those
+    Its batches are float32 `Padded`. `mask` has an entry for each point, and is false for those
     that have left the picture. A flip takes x to `width - 1 - x`, as in torchvision.
 
     Args:
-        rows: For each image, `(x, y)` in its pixels, in the shape `(n, 2)`, or `(n, K, 2)` for n
-            objects. A third column, such as a visibility, passes unchanged.
-        flip_pairs: Pairs of points, among the K or else the n, that swap in a mirrored image.
+        rows: For each image, `(x, y)` in its pixels, of shape `(n, 2)`, or `(n, K, 2)` for n
+            objects. A third column passes through, so for COCO test that visibility as well as
+            `mask`.
+        flip_pairs: Pairs of points that swap in a mirrored image, as indices among the K, or else
+            the n.
 
-    Example:
+    Examples:
         >>> eyes = tritonops.data.Points([[[10, 5], [30, 6]]], flip_pairs=[(0, 1)])
         >>> data, mirror = (torch.zeros(1, 3, 50, 100), eyes), [tritonops.Augment(flip=1.0)]
         >>> next(iter(tritonops.data.DeviceDataLoader(data, augment=mirror)))[1].values.tolist()
@@ -186,7 +191,7 @@ class Coordinates(PaddedRows):
         return None
 
     def _axes(self, rows: Selection, recipe: Recipe) -> list[_Axis]:
-        """For x and for y. Waits for the GPU."""
+        """For x and for y. Synchronises with the GPU."""
         (convert, given, *_), index = recipe, torch_index(rows.indices)
         augment, sides = given or Augment(), self.tensors[1].index_select(0, index)[:, 1:]
         sizes, zero = [tuple(size) for size in sides.tolist()], torch.zeros_like(index).long()

@@ -189,5 +189,5 @@ def decode_fields(tensors: Sequence[Any], kinds: str, sizes: Sequence[int] | Non
     return fields
 
 
-# The offsets of an `Around` can make a text of megabytes, so few long ones are kept.
+# The offsets of an `Around` can serialise to megabytes, so few long ones are kept.
 _parse_short, _parse_long = (lru_cache(maxsize=n)(ast.literal_eval) for n in (256, 4))

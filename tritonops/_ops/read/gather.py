@@ -38,15 +38,16 @@ def gather_rows(
     """`[field[index] for field in fields]` in one launch. Differentiable.
 
     Args:
-        fields: A list of tensors on one device, whose first dims count rows.
-        index: Row numbers, as a 1-D tensor, array or list. One outside `0 <= i < len(field)` raises
-            `IndexError` on the CPU, and trips a device-side assertion on a GPU.
+        fields: A list of tensors on one device, indexed along their first dim.
+        index: Row numbers, as a 1-D tensor, array or list of any integer dtype. Negative ones do
+            not wrap. One that is out of range touches no memory: it raises `IndexError` on the CPU,
+            and trips a device-side assertion on a GPU.
         convert: A `Convert` or None for each field.
 
     Returns:
         A list with the chosen rows of each field.
 
-    Example:
+    Examples:
         >>> tritonops.gather_rows([torch.tensor([10, 20, 30]), torch.arange(3)], [2, 0])
         [tensor([30, 10]), tensor([2, 0])]
     """

@@ -9,6 +9,7 @@ from tritonops._core import convert as _convert
 from tritonops._core.augment import JITTERS, Augment, changes_colour, middle_corner, overhangs
 from tritonops._core.convert import Convert
 from tritonops._core.dtypes import ELEMENTS
+from tritonops._core.fitting import fitted, uncut_size
 from tritonops._core.layout import (
     VECTOR_BYTES,
     Dim,
@@ -275,8 +276,8 @@ def tiled_job(call: Call, job: Job, first: int) -> _Tiled:
     image = src.shape[-2:] if size or augment or chromas else (y.size, x.size)
     fits = [(n, 0) for n in size or image]
     if convert and convert.size:  # with sizes of their own, each thread fits its image to this
-        uncut = [(n, 0) for n in _convert.uncut_size(convert)]
-        fits = uncut if job.places else _convert.fitted(convert, *image)
+        uncut = [(n, 0) for n in uncut_size(convert)]
+        fits = uncut if job.places else fitted(convert, *image)
     fit = "window" if chosen.scale else convert.fit if convert and size else "none"
     axes = [
         Axis(source, *fit, whole, dim.size, *dim.strides)

@@ -24,17 +24,18 @@ MOST_SIDE, MOST_RESIZED = 2**16 - 1, 2**15  # so that the kernel's offsets stay 
 
 
 class Images:
-    """A loader's field whose images differ in size. It takes 24 bytes an image beside its pixels.
+    """A loader field of images that differ in size. It takes 24 bytes per image beside the pixels.
 
-    It needs a `Convert` with a `size` or an `Augment` with a `crop`, and comes as `(B, C, H, W)`.
-    `tritonops.save` keeps it, and `Images(**tritonops.load(path, mmap=True))` maps it again.
+    It needs a `Convert` with a `size` or an `Augment` with a `crop`, and excludes `flip_rows` and
+    `pixel_format`. Batches are `(B, C, H, W)`. Fields of one view must have the same sizes.
+    `tritonops.save` stores it, and `Images(**tritonops.load(path, mmap=True))` maps it again.
 
     Args:
-        values: The pixels of one image after another, row by row, in the shape `(pixels, C)`. With
-            the shape `(pixels,)`, as for masks, a batch is `(B, H, W)`.
-        sizes: The `(height, width)` of each image.
+        values: The pixels of all images, row by row, of shape `(pixels, C)`. With the shape
+            `(pixels,)`, as for masks, batches are `(B, H, W)`.
+        sizes: The `(height, width)` of each image, at most 65,535 each.
 
-    Example:
+    Examples:
         >>> photos = tritonops.data.Images(torch.zeros(26, 3), [(4, 5), (3, 2)])
         >>> resize = tritonops.Convert(size=(8, 8))
         >>> next(iter(tritonops.data.DeviceDataLoader(photos, 2, convert=resize))).shape
@@ -72,17 +73,18 @@ class Images:
 
     @classmethod
     def from_rows(cls, images: Iterable[Any], layout: str | None = None) -> "Images":
-        """Join images that are held one by one.
+        """Make the field from separate images.
 
         Args:
-            images: PIL images, arrays or tensors. Where they differ in their channels, grey and
-                palette images become RGB, and alpha is dropped.
-            layout: "HWC" or "CHW", for arrays whose shapes leave that in doubt.
+            images: PIL images, arrays or tensors. If their channels differ, grey and palette images
+                become RGB, and a fourth channel is dropped. If all have palettes they keep their
+                indices, which need `interpolation="nearest"`.
+            layout: `"HWC"` or `"CHW"`, for arrays whose shapes are ambiguous.
 
         Returns:
             The field.
 
-        Example:
+        Examples:
             >>> tritonops.data.Images.from_rows([torch.ones(50, 7, 3), torch.ones(9, 6)]).sizes[1]
             tensor([9, 6])
         """
@@ -153,7 +155,7 @@ class ImageRows(Field, kind="Images"):
         return [Job(outs[0], self._least(places.shape[0]), rows, recipe, places=places)]
 
     def images(self, index: Tensor) -> list[Tensor]:
-        """Views of these, each of shape (H, W, ...). Waits for the GPU."""
+        """Views of these, each of shape (H, W, ...). Synchronises with the GPU."""
         places, values = self.tensors
         chosen = places.index_select(0, torch_index(index)).tolist()
         return [values[at : at + h * w].unflatten(0, (h, w)) for at, h, w in chosen]

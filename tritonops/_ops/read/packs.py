@@ -97,7 +97,7 @@ class PackRows(Field, kind="Packs"):
         return list(map(torch.from_numpy, (*grids, offsets)))
 
     def _chosen(self, index: Tensor) -> tuple[Array, ...]:
-        """How many segments these packs have, and those. Waits for the GPU."""
+        """How many segments these packs have, and those. Synchronises with the GPU."""
         spans, segments, _ = self.tensors
         if spans.is_cpu and index.is_cpu:
             begin, end = numpy_view(spans)[numpy_view(torch_index(index))].T

@@ -32,13 +32,17 @@ _PAD = Pad()
 
 
 class Ragged:
-    """A loader's field whose rows differ in length. It takes 8 bytes a row beside its values.
+    """A loader field whose rows differ in length. It takes 8 bytes per row beside its values.
+
+    A step is one element of a row, such as a token or an audio frame. A `Convert` acts on each
+    step, and can only set `dtype`, `scale`, `mean`, `std` and `channel_dim`. An `Augment` and
+    complex128 are refused.
 
     Args:
-        values: The rows, one after another, in the shape `(sum of lengths, ...)`.
-        lengths: The steps in each row, which may be 0.
+        values: The rows end to end, of shape `(sum of lengths, ...)`: a tensor, array or reader.
+        lengths: The number of steps in each row, which may be 0.
 
-    Example:
+    Examples:
         >>> rows = tritonops.data.Ragged(torch.tensor([5, 6, 7]), [1, 2])
         >>> next(iter(tritonops.data.DeviceDataLoader(rows, 2))).values.tolist()
         [[5, 0], [6, 7]]
@@ -61,16 +65,16 @@ class Ragged:
 
     @classmethod
     def from_rows(cls, rows: Any) -> "Ragged":
-        """Join rows that are held one by one.
+        """Make the field from separate rows.
 
         Args:
-            rows: Tensors, arrays or lists, which differ only in their first dim, or a column of
-                them. Those of h5py or Hugging Face stay in their file until a loader reads them.
+            rows: Tensors, arrays or lists that differ only in their first dim, or a column of
+                lists. A column of h5py or Hugging Face stays in its file until a loader reads it.
 
         Returns:
             The field.
 
-        Example:
+        Examples:
             >>> tritonops.data.Ragged.from_rows([[1, 2], [], [3]]).lengths
             tensor([2, 0, 1])
         """
@@ -94,19 +98,21 @@ class Ragged:
         return self._field().state_dict()
 
     def around(self, offsets: Any) -> Field:
-        """A field with a row for each step, which holds the steps at these offsets from it.
+        """A field with one row per step, which holds the steps at the given offsets from that step.
 
-        Nothing is written out: it takes 12 bytes a step. `Convert` and `Augment` treat each step
-        as a sample, and the steps of a row share their random draws.
+        It copies no values, and takes 12 bytes per step. `Convert` and `Augment` treat each step as
+        a sample, and the steps of a row share one draw. With `resident=False`, all steps between
+        the least and the greatest offset are uploaded.
 
         Args:
-            offsets: Up to 2^20 whole numbers, such as `range(16)` for a chunk of actions.
+            offsets: Up to 2^20 integers, such as `range(16)` for a chunk of actions.
 
         Returns:
-            A field that comes as `Padded`. Outside a step's own row of this `Ragged`, which is its
-            episode, the nearest step repeats and `mask` is false.
+            A field whose batches are `Padded`. Where an offset leaves the step's episode (its row
+            of this `Ragged`), the nearest step repeats and `mask` is false. `lengths` counts the
+            true entries.
 
-        Example:
+        Examples:
             >>> chunks = tritonops.data.Ragged(torch.tensor([5, 6, 7]), [2, 1]).around([0, 1])
             >>> next(iter(tritonops.data.DeviceDataLoader(chunks, 3))).values.tolist()
             [[5, 6], [6, 6], [7, 7]]
@@ -114,21 +120,22 @@ class Ragged:
         return Around(self._values, self.lengths, offsets)
 
     def packed(self, length: int, *, value: float = 0, split: bool = False) -> Field:
-        """A field whose rows are packs of `length` steps, each made of some of these rows.
+        """A field whose rows are packs of `length` steps, each made of several of these rows.
 
-        The layout follows from the lengths alone, so fields of equal lengths pack alike. Nothing is
-        written out: it takes 16 bytes a row, and up to 24 a pack.
+        The layout is computed once from the lengths, so every epoch has the same packs, and fields
+        with equal lengths and parts line up. Empty rows are left out. It copies no values, and
+        takes 16 bytes per row and up to 24 per pack.
 
         Args:
-            length: The steps in a pack.
-            value: What fills the rest of a pack, after any `Convert`.
-            split: Whether the rows lie end to end, and are cut where a pack ends. If not, whole
-                rows are fitted, longest first, and one that is too long is refused.
+            length: The number of steps in a pack.
+            value: The padding value, written after any `Convert`.
+            split: True puts the rows end to end, and cuts them where a pack ends. False fits whole
+                rows, longest first, and refuses one that is longer than a pack.
 
         Returns:
-            A field that comes as `Packs`.
+            A field whose batches are `Packs`.
 
-        Example:
+        Examples:
             >>> packs = tritonops.data.Ragged(torch.arange(1, 7), [1, 3, 2]).packed(4)
             >>> next(iter(tritonops.data.DeviceDataLoader(packs, 2))).values.tolist()
             [[2, 3, 4, 1], [5, 6, 0, 0]]

@@ -26,20 +26,20 @@ from tritonops._runtime.upload import upload
 def pad_rows(
     values: Tensor, offsets: Any, index: Any, length: int, *, value: float = 0, side: str = "right"
 ) -> Padded:
-    """The rows `values[offsets[i] : offsets[i + 1]]` for each `i` of `index`, padded. One launch.
+    """Gather the rows `values[offsets[i] : offsets[i + 1]]` for `i` in `index`, and pad them.
 
     Args:
-        values: The steps of all rows. It is differentiable.
-        offsets: int64: where each row starts, and then where the last one ends.
+        values: The elements of all rows, end to end. The result is differentiable in them.
+        offsets: int64: the start of each row, followed by the end of the last.
         index: Row numbers, as in `gather_rows`.
-        length: The steps of each row of the result. A longer one keeps its start.
-        value: What fills the rest.
+        length: The padded length. A longer row is truncated at its end.
+        value: The padding value.
         side: Where the padding goes: `"right"` or `"left"`.
 
     Returns:
         A `Padded`.
 
-    Example:
+    Examples:
         >>> tritonops.pad_rows(torch.tensor([5, 6, 7]), [0, 1, 3], [1, 0], 3).values.tolist()
         [[6, 7, 0], [5, 0, 0]]
     """
@@ -50,16 +50,17 @@ def pad_rows(
 
 
 def pack_rows(values: Tensor, offsets: Any, index: Any, total: int) -> Packed:
-    """The same rows as those of `pad_rows`, one after another. Two launches.
+    """Gather rows of differing length, and put them end to end.
+
+    `values`, `offsets` and `index` are as in `pad_rows`.
 
     Args:
-        values, offsets, index: As in `pad_rows`.
-        total: The sum of the chosen rows' lengths, which the host must know.
+        total: The sum of the chosen rows' lengths.
 
     Returns:
         A `Packed`, whose `max_length` is `total`.
 
-    Example:
+    Examples:
         >>> tritonops.pack_rows(torch.tensor([5, 6, 7]), [0, 1, 3], [1, 0], 3).values
         tensor([6, 7, 5])
     """

@@ -6,7 +6,14 @@ from tritonops._ops.read.gather import gather_span, reads_of
 from tritonops._ops.read.job import Selection
 from tritonops._ops.read.plan import plan_reads, results
 from tritonops._ops.sampling.random import take_back
-from tritonops._ops.sampling.stream import WALK, Next, Walk, draw_next, drawing_ahead, plan_next
+from tritonops._ops.sampling.stream import (
+    ORDER,
+    DrawNextArguments,
+    StreamOrder,
+    draw_next,
+    drawing_ahead,
+    plan_next,
+)
 from tritonops._runtime.call import Call
 from tritonops._runtime.library import Composite
 from tritonops._runtime.schema import ending_in
@@ -21,30 +28,34 @@ class _Batch(NamedTuple):
     convert: str
     statistics: Any
     kinds: str
-    words: Any
+    words: Any  # the `rng_state`
     steps: Any
-    walk: Walk
+    order: StreamOrder
 
 
-def _read(rows: Any, steps: Any, fields: Any, text: str, means: Any, words: Any, kinds: str) -> Any:
+def _read(
+    rows: Any, steps: Any, fields: Any, text: str, means: Any, rng_state: Any, kinds: str
+) -> Any:
     try:
-        return gather_span.call(fields, rows, 0, rows.shape[0], text, means, words, kinds)
+        return gather_span.call(fields, rows, 0, rows.shape[0], text, means, rng_state, kinds)
     except BaseException:
-        take_back(words)
+        take_back(rng_state)
         steps.sub_(1)
         raise
 
 
 def _apart(args: _Batch) -> Any:
-    fields, text, statistics, kinds, words, steps, walk = args
-    return _read(draw_next(words, steps, *walk), steps, fields, text, statistics, words, kinds)
+    fields, text, statistics, kinds, rng_state, steps, order = args
+    return _read(
+        draw_next(rng_state, steps, *order), steps, fields, text, statistics, rng_state, kinds
+    )
 
 
 def _plan(call: Call, args: _Batch) -> Any:
-    fields, text, statistics, kinds, words, steps, walk = args
-    drawing = Next(words, steps, walk)
+    fields, text, statistics, kinds, rng_state, steps, order = args
+    drawing = DrawNextArguments(rng_state, steps, order)
     rows = call.allocate(drawing.rows())
-    reads = reads_of(fields, Selection(rows, words), text, statistics, kinds)
+    reads = reads_of(fields, Selection(rows, rng_state), text, statistics, kinds)
     outs = list(map(call.allocate, results(reads)))
     plan_next(call, rows, drawing)
     plan_reads(call, outs, reads)
@@ -53,16 +64,16 @@ def _plan(call: Call, args: _Batch) -> Any:
 
 def _on_cpu(call: Call, args: _Batch) -> Any:
     """The stream holds its own prepared calls, so these always have the same tables."""
-    fields, text, statistics, kinds, words, steps, walk = args
-    rows = call.torch(drawing_ahead(_ROWS_AHEAD), words, steps, walk)
-    return call.torch(_read, rows, steps, fields, text, statistics, words, kinds)
+    fields, text, statistics, kinds, rng_state, steps, order = args
+    rows = call.torch(drawing_ahead(_ROWS_AHEAD), rng_state, steps, order)
+    return call.torch(_read, rows, steps, fields, text, statistics, rng_state, kinds)
 
 
 NEXT_BATCH = Composite(
     "_next_batch_(Tensor[] fields, str convert, Tensor[]? statistics, str kinds, "
-    f"Tensor(a!) words, Tensor(b!) steps, {WALK}) -> ()",
+    f"Tensor(a!) words, Tensor(b!) steps, {ORDER}) -> ()",
     _apart,
     _plan,
     _on_cpu,
-    arguments=ending_in(_Batch, Walk),
+    arguments=ending_in(_Batch, StreamOrder),
 )

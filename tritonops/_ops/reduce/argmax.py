@@ -25,19 +25,20 @@ def argmax(
     axis: Dims = None,
     keepdims: bool | None = None,
 ) -> Tensor:
-    """As `torch.argmax`: the first of equal values wins, and NaN beats everything.
+    """Like `torch.argmax`. The first of equal values wins, and NaN counts as the largest.
 
     Args:
         x: A real tensor.
-        dim: The dim to reduce, or None for all. For a tuple, the index is flat over those dims,
-            taken in ascending order.
+        dim: The dim to reduce, or None for all. With a tuple, the index is flat over those dims in
+            ascending order.
         keepdim: Whether reduced dims stay, with size 1.
-        axis, keepdims: Other names for those two.
+        axis: Alias of `dim`.
+        keepdims: Alias of `keepdim`.
 
     Returns:
         An int64 tensor of indices.
 
-    Example:
+    Examples:
         >>> tritonops.argmax(torch.tensor([[1, 9, 9], [7, 2, 3]]), 1)
         tensor([1, 0])
     """
@@ -54,18 +55,14 @@ def argmin(
     axis: Dims = None,
     keepdims: bool | None = None,
 ) -> Tensor:
-    """As `argmax`, for the least value. Here too NaN beats everything.
+    """Like `torch.argmin`. The first of equal values wins, and NaN counts as the smallest.
 
-    Args:
-        x: A real tensor.
-        dim: The dim or dims to reduce, or None for all.
-        keepdim: Whether reduced dims stay, with size 1.
-        axis, keepdims: Other names for those two.
+    `x`, `dim`, `keepdim`, `axis` and `keepdims` are as in `argmax`.
 
     Returns:
         An int64 tensor of indices.
 
-    Example:
+    Examples:
         >>> tritonops.argmin(torch.tensor([[1, 9, 9], [7, 2, 3]]), 1)
         tensor([0, 1])
     """
@@ -83,7 +80,7 @@ def batch_argmax(x: Tensor) -> Tensor:
     Returns:
         An int64 tensor of shape (N,).
 
-    Example:
+    Examples:
         >>> tritonops.batch_argmax(torch.tensor([[[1, 2], [9, 3]]]))
         tensor([2])
     """

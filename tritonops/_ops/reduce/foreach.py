@@ -16,16 +16,19 @@ from tritonops._runtime.library import Operator, batch_first
 
 
 def foreach_max_abs(tensors: Sequence[Tensor]) -> Tensor:
-    """The `max_abs` of each tensor, in at most two launches for 256 tensors. It has no gradient.
+    """The `max_abs` of each tensor, in at most two launches for 256 tensors. No gradient.
+
+    On ROCm, tensors that are strided or have over 2^31 elements may take more launches.
 
     Args:
-        tensors: A list of real tensors on one device, of any shapes, strides and dtypes.
+        tensors: A list of real tensors on one device, of any shapes, strides and dtypes. fp8 cannot
+            be mixed with another dtype.
 
     Returns:
-        A 1-D tensor in the promoted dtype of the tensors' `max_abs`, which is int64 for integers.
-        An empty tensor gives 0, and one that holds a NaN gives NaN.
+        A 1-D tensor in the promoted dtype of the results, which is int64 for integers. An empty
+        tensor gives 0, and one that holds a NaN gives NaN.
 
-    Example:
+    Examples:
         >>> tritonops.foreach_max_abs([torch.tensor([1.0, -3.0]), torch.ones(2, 2), torch.ones(0)])
         tensor([3., 1., 0.])
     """

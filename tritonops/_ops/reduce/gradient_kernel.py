@@ -36,8 +36,8 @@ def max_abs_grad_kernel(
 ) -> None:
     """One program writes `share` positions for each of `TILE.kept.block` peaks.
 
-    A `Walk`'s `strides` address `out`, and its `weights` address `x`. Both are handled as bits: an
-    element gets one of its peak's two gradients, with its own sign.
+    In `StridedDims`, `strides` address `out` and `weights` address `x`. Both are handled as bits:
+    an element gets one of its peak's two gradients, with its own sign.
     """
     program = tl.program_id(0).to(share.dtype)
     output = program // splits * TILE.kept.block + tl.arange(0, TILE.kept.block)

@@ -21,7 +21,7 @@ def reduce_kernel(
     """One program reduces `share` positions for each of `TILE.kept.block` outputs.
 
     Each lane keeps its own best score through the loop, so threads talk only once, at the end.
-    A `Walk`'s `strides` address `x`; its `weights` give an output's place in `out`, or a position's
+    In `StridedDims`, `strides` address `x`, and `weights` give an output's place in `out` or a
     logical index. With several `splits`, a second launch reduces what the first leaves.
     """
     program = tl.program_id(0).to(share.dtype)

@@ -27,17 +27,13 @@ def max_abs(
 ) -> Tensor:
     """`x.abs().amax(dim, keepdim)` in one pass. Differentiable: ties share the gradient.
 
-    Args:
-        x: A real tensor.
-        dim: The dim or dims to reduce, or None for all.
-        keepdim: Whether reduced dims stay, with size 1.
-        axis, keepdims: Other names for those two.
+    `x`, `dim`, `keepdim`, `axis` and `keepdims` are as in `argmax`.
 
     Returns:
-        The greatest magnitudes, in the dtype of a floating `x`. Integers give int64, so int8 -128
-        gives 128, and what int64 cannot hold becomes its maximum.
+        The largest magnitudes, in the dtype of a floating `x`. Integers and bool give int64, so
+        int8 -128 gives 128. A magnitude that int64 cannot hold becomes its maximum.
 
-    Example:
+    Examples:
         >>> tritonops.max_abs(torch.tensor([1.0, -3.0, 2.0]))
         tensor(3.)
     """

@@ -28,7 +28,7 @@ UNSPLIT_STEPS = 8
 PARTIAL_ROW_BYTES = 256
 
 
-class Walk(NamedTuple):
+class StridedDims(NamedTuple):
     """Some dims as a kernel gets them. `weights` give a place in the output, or a logical index."""
 
     size: int
@@ -191,7 +191,7 @@ def _axis_dims(x: Layout, chosen: list[int], weighted: bool) -> list[Dim]:
     return merged(dims) or [Dim(1, (0, 1))]
 
 
-def walk_of(dims: list[Dim]) -> Walk:
+def walk_of(dims: list[Dim]) -> StridedDims:
     sizes = [dim.size for dim in dims]
     strides, weights = zip(*(dim.strides[:2] for dim in dims))
-    return Walk(prod(sizes), divisors(sizes), strides, weights)
+    return StridedDims(prod(sizes), divisors(sizes), strides, weights)

@@ -15,17 +15,17 @@ from tritonops._core.layout import Layout, dense
 OBS, NEXT_OBS, REST = 0, 1, 2  # a value's role, and its line in an index of rows
 
 
-class Home(NamedTuple):
+class StoreSlot(NamedTuple):
     """Where a value is kept."""
 
     store: int
     role: int
 
 
-def homes(stores: int, frames: int, observations: int) -> list[Home]:
+def homes(stores: int, frames: int, observations: int) -> list[StoreSlot]:
     shared = observations if frames else 0
     return [
-        Home(value - shared * (value >= observations), min(value // observations, REST))
+        StoreSlot(value - shared * (value >= observations), min(value // observations, REST))
         for value in range(stores + shared)
     ]
 

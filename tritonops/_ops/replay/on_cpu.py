@@ -1,4 +1,4 @@
-"""The short cuts for a replay buffer on the CPU: `reference.py` again, on NumPy views.
+"""The fast paths for a replay buffer on the CPU: `reference.py` again, on NumPy views.
 
 A call is a few dozen operations on short vectors, each at a third of torch's cost. Values are read
 freely, so bad ones raise. As there, a call computes first and then makes one `commit`.

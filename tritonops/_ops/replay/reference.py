@@ -31,8 +31,8 @@ from tritonops._ops.replay.state import (
     TERMINATED,
     TOTAL,
     TRUNCATED,
-    Adding,
-    Drawing,
+    AddArguments,
+    DrawArguments,
     Draws,
     Ledger,
     NotAStackError,
@@ -88,7 +88,7 @@ class Shared(NamedTuple):
         return first[:, None] + torch.arange(self.frames, device=first.device)
 
 
-def shared_fields(args: Adding) -> list[Shared]:
+def shared_fields(args: AddArguments) -> list[Shared]:
     _, stores, values, _, frames, observations, stacks = args
     fields = []
     for i, (stack, store) in enumerate(zip(decode_stacks(stacks, frames, observations), stores)):
@@ -98,7 +98,7 @@ def shared_fields(args: Adding) -> list[Shared]:
     return fields
 
 
-def check_stacks(args: Adding) -> None:
+def check_stacks(args: AddArguments) -> None:
     for number, field in enumerate(shared_fields(args) * (args.frames > 1)):
         if envs := (field.not_stacks() & kept_of(args.step)).nonzero().tolist():
             raise NotAStackError(number, envs[0][0])
@@ -115,7 +115,7 @@ def check_flags(step: Tensors) -> None:
         raise ValueError(NO_FRACTIONS)
 
 
-def without_faults(args: Adding, fields: Sequence[Shared]) -> tuple[Tensor, Writes]:
+def without_faults(args: AddArguments, fields: Sequence[Shared]) -> tuple[Tensor, Writes]:
     """The rows that are kept and whose stacks slide, and the writes that record bad values."""
     (_, state), kept = args.ledger_and_state(), kept_of(args.step)
     if state is None:
@@ -151,7 +151,7 @@ def take(store: Tensor, index: Any) -> Tensor:
     return rows if rows.dtype == store.dtype else rows.view(store.dtype)
 
 
-def add(args: Adding) -> None:
+def add(args: AddArguments) -> None:
     _, stores, values, step, frames, _, _ = args
     (ledger, _), shared = args.ledger_and_state(), shared_fields(args)
     cursors, rewards, flags, starts, tree = ledger
@@ -268,7 +268,7 @@ def _walk(
     return numbers, ahead, alive & (column < (added - first)[:, None]) & (ends.cumsum(1) == ends)
 
 
-def draw(args: Drawing) -> Draws[Tensor]:
+def draw(args: DrawArguments) -> Draws[Tensor]:
     ring, state, request = args
     cursors, rewards, flags, starts, tree = ledger = Ledger(*ring)
     frames, count, reach, windows, gamma, beta_tensor, beta, across, keys, settings = request

@@ -25,7 +25,7 @@ from tritonops._ops.replay.keys.ops import whole_starts
 from tritonops._ops.replay.keys.plan import plan_whole_starts
 from tritonops._ops.replay.keys.reference import check_whole
 from tritonops._ops.replay.on_cpu import kept_views
-from tritonops._ops.replay.state import Drawing, Draws, Request
+from tritonops._ops.replay.state import DrawArguments, Draws, Request
 from tritonops._ops.sampling.random import take_back
 from tritonops._runtime.autograd import NO_GRADIENT
 from tritonops._runtime.backend import on_host
@@ -51,7 +51,7 @@ def _draws(device: torch.device, request: Request) -> Draws[Layout]:
     return Draws(rows, *(dense(shape, dtype, device) for dtype in dtypes))
 
 
-def _draw_on_cpu(call: Call, out: Layouts, args: Drawing) -> tuple[Layout, ...] | None:
+def _draw_on_cpu(call: Call, out: Layouts, args: DrawArguments) -> tuple[Layout, ...] | None:
     def draw(buffer: HostSampler, out: Tensors, state: Tensor, request: Request) -> None:
         rows = numpy_view(out[0])
         rows[:], missing = buffer.draw(out[1:], state, request)
@@ -73,7 +73,7 @@ draw_steps = Operator(
     plan=plan_draw,
     on_cpu=_draw_on_cpu,
     check_values=lambda args: reference.check_enough(args.ring, args.request),
-    arguments=ending_in(Drawing, Request),
+    arguments=ending_in(DrawArguments, Request),
     per_call=["beta"],
     draws=True,
 ).call
@@ -165,7 +165,7 @@ def _plan_sample(call: Call, args: _Sampling) -> tuple[Layouts, Layouts]:
         keys = call.allocate(dense((request.count,), torch.int64, call.device))
         plan_whole_starts(call, keys, ring, state, request.count, request.reach)
         request = request._replace(keys=keys)
-    plan_draw(call, [rows, *drawn], Drawing(ring, state, request))
+    plan_draw(call, [rows, *drawn], DrawArguments(ring, state, request))
     plan_reads(call, outs, reads)
     return outs, drawn
 

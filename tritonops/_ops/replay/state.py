@@ -103,7 +103,7 @@ class Ledger(NamedTuple, Generic[T]):
     tree: T  # float64: the sum tree, and then the highest leaf so far; empty if uniform
 
 
-class Adding(NamedTuple):
+class AddArguments(NamedTuple):
     """The arguments of adding one step or many, as tensors or layouts. See `fields.py`."""
 
     ring: Sequence[Any]  # the ledger, and then `state`
@@ -162,7 +162,7 @@ class Request(NamedTuple):
     settings: Any = None  # float64 on the device: `gamma`, and perhaps `reach`, in place of those
 
 
-class Drawing(NamedTuple):
+class DrawArguments(NamedTuple):
     """The arguments of a draw, as tensors or layouts."""
 
     ring: Sequence[Any]

@@ -21,7 +21,7 @@ from tritonops._ops.replay.extend.plan import plan_extend
 from tritonops._ops.replay.extend.reference import check_stacks, extend_part, in_parts
 from tritonops._ops.replay.fields import OBS, Stack, decode_stacks, homes
 from tritonops._ops.replay.on_cpu import HostBuffer, check_priorities, kept_views
-from tritonops._ops.replay.state import ADDED, OLDEST, Adding
+from tritonops._ops.replay.state import ADDED, OLDEST, AddArguments
 from tritonops._ops.sampling.sum_tree import Writes
 from tritonops._runtime.call import Call, TorchStep
 from tritonops._runtime.library import Operator
@@ -31,7 +31,7 @@ Layouts = list[Layout]
 Tensors = list[Tensor]
 
 
-def _check_step(stacks_check: Callable[[Adding], None], args: Adding) -> None:
+def _check_step(stacks_check: Callable[[AddArguments], None], args: AddArguments) -> None:
     reference.check_flags(args.step)
     stacks_check(args)
 
@@ -49,7 +49,7 @@ def _rows(value: Layout, dims: int) -> Layout | None:
 
 
 def _readable(
-    call: Call, args: Adding, stacks: list[Stack], dims: int
+    call: Call, args: AddArguments, stacks: list[Stack], dims: int
 ) -> tuple[Layouts, list[SharedField]]:
     """The values as rows that the kernels can move, and the shared ones that they compare.
 
@@ -72,7 +72,7 @@ def _readable(
     ]
 
 
-def _plan_adding(dims: int, call: Call, _: None, args: Adding) -> None:
+def _plan_adding(dims: int, call: Call, _: None, args: AddArguments) -> None:
     stores, stacks = args.stores, decode_stacks(args.stacks, args.frames, args.observations)
     values, shared = _readable(call, args, stacks, dims)
     targets = (plan_append if dims == 1 else plan_extend)(call, args, shared)
@@ -86,13 +86,13 @@ def _plan_adding(dims: int, call: Call, _: None, args: Adding) -> None:
     plan_moves(call, moves)
 
 
-def _add_on_cpu(call: Call, _: None, args: Adding) -> TorchStep:
+def _add_on_cpu(call: Call, _: None, args: AddArguments) -> TorchStep:
     ring, stores, values, step, frames, observations, stacks = args
     buffer = kept_views(call, HostBuffer, ring, stores, frames, observations, stacks)
     return call.torch(HostBuffer.add_tensors, buffer, values, step)
 
 
-def _state_in(given: tuple[Adding]) -> Tensor | None:
+def _state_in(given: tuple[AddArguments]) -> Tensor | None:
     return given[0].ledger_and_state()[1]
 
 
@@ -104,7 +104,7 @@ ADD = Operator(
     plan=partial(_plan_adding, 1),
     on_cpu=_add_on_cpu,
     check_values=partial(_check_step, reference.check_stacks),
-    arguments=Adding,
+    arguments=AddArguments,
 )
 
 # Its values and `step` have the leading dims (time, envs), and at least one time.
@@ -116,7 +116,7 @@ EXTEND = Operator(
     plan=partial(_plan_adding, 2),
     on_cpu=lambda call, _, args: call.torch(extend_on_cpu.extend, args),
     check_values=partial(_check_step, check_stacks),
-    arguments=Adding,
+    arguments=AddArguments,
 )
 
 END_EPISODES = Operator(

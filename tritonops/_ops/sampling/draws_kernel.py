@@ -215,7 +215,7 @@ def draw_by_label_kernel(
 @triton.jit
 def draw_next_kernel(
     out: tl.tensor,
-    words: tl.tensor,
+    rng_state: tl.tensor,
     steps: tl.tensor,
     bounds: tl.tensor,
     members: tl.tensor,
@@ -236,7 +236,7 @@ def draw_next_kernel(
     `length` counts the labels or the parts if the batch is made of those, and otherwise the rows.
     """
     number = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    key, step = tl.load(words + 2), tick(words) // TICK
+    key, step = tl.load(rng_state + 2), tick(rng_state) // TICK
     position = (step * count + number) * world_size + rank
     if WAY == "in order":
         row = position % length

@@ -1,7 +1,8 @@
 """Drawing the rows of a stream's next batch, at a position that lies on the device.
 
-`words` are a generator for the batch's Augments, whose clock is the position, and then the key of
-the rows. `steps` shows the position as a count of batches.
+`rng_state` has a generator for the batch's Augments, whose clock is the position, and then the key
+of the rows. Schemas call it `words`, and exported programs store that name. `steps` shows the
+position as a count of batches.
 """
 
 from collections.abc import Callable
@@ -26,13 +27,13 @@ from tritonops._runtime.library import Operator
 from tritonops._runtime.schema import ending_in
 
 WARP = 32  # rows for a program, whose lanes share the work of hashing
-WALK = (
+ORDER = (
     "Tensor? bounds, Tensor? members, Tensor? subset, SymInt length, SymInt count, str way, "
     "int per_label, int rank, int world_size"
 )
 
 
-class Walk(NamedTuple):
+class StreamOrder(NamedTuple):
     """How a stream goes through its rows. The tables are those of `draws.py`."""
 
     bounds: Any  # the running sums of weights, or where each label starts
@@ -68,49 +69,49 @@ class Walk(NamedTuple):
             out.copy_(rows if self.subset is None else self.subset[rows])
 
 
-class Next(NamedTuple):
+class DrawNextArguments(NamedTuple):
     """The arguments of `draw_next`, as tensors or layouts."""
 
-    words: Any
+    words: Any  # the `rng_state`
     steps: Any
-    walk: Walk
+    order: StreamOrder
 
     def rows(self) -> Layout:
-        words, _, walk = self
-        check_vectors(words, 1, bounds=walk.bounds, members=walk.members, subset=walk.subset)
-        return dense((walk.count,), torch.int64, words.device)
+        rng_state, _, order = self
+        check_vectors(rng_state, 1, bounds=order.bounds, members=order.members, subset=order.subset)
+        return dense((order.count,), torch.int64, rng_state.device)
 
 
-def _reference(args: Next) -> Tensor:
-    (words, steps, walk), step = args, args.words[1] // TICK
-    walk.fill(out := words.new_empty(walk.count), words[2], step)
-    commit([(words[1:2].add_, TICK), (steps.copy_, step + 1)])
+def _reference(args: DrawNextArguments) -> Tensor:
+    (rng_state, steps, order), step = args, args.words[1] // TICK
+    order.fill(out := rng_state.new_empty(order.count), rng_state[2], step)
+    commit([(rng_state[1:2].add_, TICK), (steps.copy_, step + 1)])
     return out
 
 
-def plan_next(call: Call, out: Layout, args: Next) -> None:
-    words, steps, walk = args
-    entries = walk.bounds.shape[0] if walk.bounds else 0
+def plan_next(call: Call, out: Layout, args: DrawNextArguments) -> None:
+    rng_state, steps, order = args
+    entries = order.bounds.shape[0] if order.bounds else 0
     call.launch(
         draw_next_kernel,
-        -(-walk.count // WARP),
+        -(-order.count // WARP),
         warps=1,
         wide=True,
         out=pointer(out),
-        words=pointer(words),
+        rng_state=pointer(rng_state),
         steps=pointer(steps),
-        bounds=pointer(walk.bounds, "int64"),
-        members=pointer(walk.members, "int64"),
-        subset=pointer(walk.subset, "int64"),
-        count=walk.count,
-        length={"by label": entries - 1, "mixture": entries // 3}.get(walk.way, walk.length),
-        rank=walk.rank,
-        world_size=walk.world_size,
-        per_label=walk.per_label,
-        WAY=walk.way,
-        ROW="uint32" if walk.way == "shuffled" and walk.length < 2**31 else "uint64",
-        MEMBERS=walk.members is not None,
-        SUBSET=walk.subset is not None,
+        bounds=pointer(order.bounds, "int64"),
+        members=pointer(order.members, "int64"),
+        subset=pointer(order.subset, "int64"),
+        count=order.count,
+        length={"by label": entries - 1, "mixture": entries // 3}.get(order.way, order.length),
+        rank=order.rank,
+        world_size=order.world_size,
+        per_label=order.per_label,
+        WAY=order.way,
+        ROW="uint32" if order.way == "shuffled" and order.length < 2**31 else "uint64",
+        MEMBERS=order.members is not None,
+        SUBSET=order.subset is not None,
         BLOCK=WARP,
     )
 
@@ -119,12 +120,12 @@ def drawing_ahead(rows: int) -> Callable[..., Tensor]:
     """`draw_next` in NumPy, for about so many rows at once. Later calls need the same tables."""
     kept: dict[tuple[int, int], Tensor] = {}
 
-    def draw(words: Tensor, steps: Tensor, walk: Walk) -> Tensor:
-        state, size = numpy_view(words), walk.count
+    def draw(rng_state: Tensor, steps: Tensor, order: StreamOrder) -> Tensor:
+        state, size = numpy_view(rng_state), order.count
         step, key, batches = int(state[1]) // TICK, int(state[2]), max(rows // size, 1)
         first = step - step % batches
         if batches == 1 or (key, first) not in kept:
-            walk.fill(drawn := words.new_empty(batches * size), key, first)
+            order.fill(drawn := rng_state.new_empty(batches * size), key, first)
             kept.clear()
             kept[key, first] = drawn
         batch = kept[key, first] if batches == 1 else kept[key, first].view(-1, size)[step - first]
@@ -136,11 +137,11 @@ def drawing_ahead(rows: int) -> Callable[..., Tensor]:
 
 
 draw_next = Operator(
-    f"_draw_next_(Tensor(a!) words, Tensor(b!) steps, {WALK}) -> Tensor",
-    result=Next.rows,
+    f"_draw_next_(Tensor(a!) words, Tensor(b!) steps, {ORDER}) -> Tensor",
+    result=DrawNextArguments.rows,
     reference=_reference,
     plan=plan_next,
     on_cpu=lambda call, _, args: call.torch(lambda args: drawing_ahead(1)(*args), args),
-    arguments=ending_in(Next, Walk),
+    arguments=ending_in(DrawNextArguments, StreamOrder),
     draws=True,
 ).call

@@ -35,19 +35,19 @@ Layouts = Sequence[Layout]
 def scatter_rows_(
     fields: Sequence[Tensor], index: Any, rows: Sequence[Tensor], *, unique: bool = False
 ) -> Sequence[Tensor]:
-    """`field[index] = row` for each pair. Of duplicate indices the last wins, whole.
+    """`field[index] = row` for each pair. Of duplicate indices, the last one's whole row wins.
 
     Args:
-        fields: A list of tensors to write, whose first dims count rows.
+        fields: A list of tensors to write along their first dim. They must not share elements.
         index: Row numbers, as in `gather_rows`.
         rows: A tensor for each field. They are broadcast and cast, and read before any write.
-        unique: Promises that the index has no duplicates. Then an index of any length takes one
-            launch; otherwise one of more than 64 takes three.
+        unique: Promises that `index` has no duplicates, so that any length takes one launch.
+            Otherwise over 64 indices can take three, and 8 bytes for each row of the longest field.
 
     Returns:
         `fields`.
 
-    Example:
+    Examples:
         >>> x = torch.zeros(3)
         >>> tritonops.scatter_rows_([x], [2, 0, 2], [torch.tensor([1.0, 2.0, 3.0])])
         [tensor([2., 0., 3.])]

@@ -35,29 +35,26 @@ def retrieval_metrics(
     ignore_label: int | None = None,
     progress: bool = False,
 ) -> dict[str, Tensor]:
-    """How well the nearest candidates share each query's label, in bounded memory.
+    """Recall@k, MRR, R-precision, MAP and MAP@R, in bounded memory. No gradient.
 
-    Candidates are ranked as by `nearest`. A match is one with the query's label, and R is their
-    number. Queries without a match are left out; if all are, every metric is NaN.
+    A match is a candidate with the query's label, and R is the number of matches. Queries without a
+    match are left out; if all are, every metric is NaN. A match whose distance is not finite is
+    never found.
+
+    `queries`, `candidates`, `metric` and `progress` are as in `nearest`. `labels`,
+    `candidate_labels`, `ids`, `candidate_ids` and `ignore_label` are as in `mine_triplets`. A
+    candidate with the query's label and id is not ranked.
 
     Args:
-        queries: Numbers of shape (N, D), as a tensor or an array.
-        labels: N whole numbers.
-        candidates, candidate_labels: M more of each. Candidates may stay on the host. Without
-            them, each query is compared with the other queries.
-        k: The cut-offs of recall.
-        metric: As for `nearest`.
-        ids, candidate_ids, ignore_label: As for `mine_triplets`. A candidate with the query's
-            label and id is not ranked.
-        progress: Whether to show a progress bar.
+        k: The cut-offs for recall.
 
     Returns:
-        A dict of 0-d float32 tensors. "recall@K" is the share of queries with a match among their
-        first K, and "mrr" the mean of 1 over the first match's rank. "r_precision" is the share of
-        matches among the first R. "map" is the mean average precision, and "map@r" the same with
-        matches beyond rank R counted as 0.
+        A dict of 0-d float32 tensors. `"recall@K"` is the fraction of queries with a match in their
+        first K, and `"mrr"` the mean reciprocal rank of the first match. `"r_precision"` is the
+        fraction of matches in the first R. `"map"` is the mean average precision, and `"map@r"`
+        counts matches beyond rank R as 0. (The op in `torch.ops` returns them as one vector.)
 
-    Example:
+    Examples:
         >>> points = torch.tensor([[0.0], [1.0], [2.5], [9.0]])
         >>> tritonops.retrieval_metrics(points, [5, 5, 8, 8])["recall@1"]
         tensor(0.7500)

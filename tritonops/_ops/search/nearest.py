@@ -38,27 +38,31 @@ def nearest(
     ignore_label: int | None = None,
     progress: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Each query's exact k nearest candidates, in bounded memory. No gradient flows.
+    """The exact k nearest candidates of each query, in bounded memory. No gradient.
 
-    Distances are computed in float64, and of equal ones the lowest index comes first. A row with a
-    NaN or an infinity is no one's neighbour, and has none.
+    The result equals brute force in float64, with ties to the lowest index, whatever TF32 or
+    autocast are set to. A row with a NaN or an infinity has no neighbours and is no one's
+    neighbour. A row of zeros has a cosine of 0 with everything. Two tables' columns are matched by
+    name.
+
+    `labels`, `candidate_labels`, `ids`, `candidate_ids` and `ignore_label` are as in
+    `mine_triplets`. A candidate with the query's id is left out, unless its label differs.
 
     Args:
-        queries: Numbers of shape (N, D), as a tensor or an array.
-        candidates: The same of shape (M, D). They may stay on the host, or in a mapped file, while
-            the queries are on a GPU. Without them, each query is compared with the other queries.
-        k: How many neighbours. Above 1,024 torch's sort selects them on a GPU, which is slower.
-        metric: "cosine" is 1 minus the cosine, and "dot" is minus the product.
-        among: Whether to look at "all" candidates, those of the "same" label, or "other" labels.
-        labels, candidate_labels, ids, candidate_ids, ignore_label: As for `mine_triplets`. A
-            candidate with the query's id is left out, unless its label differs.
+        queries: `(N, D)` integers or floats, as a tensor or an array.
+        candidates: `(M, D)`. They may stay on the host or in a mapped file while the queries are on
+            a GPU. Without them, each query is compared with the other queries.
+        k: The number of neighbours. Above 1,024 a GPU selects them with torch's sort, which is
+            slower.
+        metric: `"euclidean"`, `"cosine"` for 1 minus the cosine, or `"dot"` for minus the product.
+        among: Search `"all"` candidates, those with the `"same"` label, or those with an `"other"`.
         progress: Whether to show a progress bar.
 
     Returns:
-        `(distances, indices)` of shape (N, k), nearest first. Missing neighbours are at infinity,
+        `(distances, indices)` of shape `(N, k)`, nearest first. Missing neighbours are at infinity,
         with index -1. Distances are float32, or float64 if an input is.
 
-    Example:
+    Examples:
         >>> points = torch.tensor([[0.0], [1.0], [3.0]])
         >>> tritonops.nearest(points, labels=[5, 5, 8], among="other")[1].tolist()
         [[2], [2], [1]]

@@ -1,4 +1,4 @@
-"""topk: its checks, its torch twins and its registration."""
+"""topk: its checks, its torch references and its registration."""
 
 from typing import Any
 
@@ -19,19 +19,19 @@ DTYPES |= {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 def topk(
     x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> torch.return_types.topk:
-    """As `torch.topk`, but of equal values the lowest index comes first. Differentiable.
+    """Like `torch.topk`, but stable: of equal values the lowest index comes first. Differentiable.
 
     Args:
         x: A tensor of floats or integers. NaN counts as the largest value.
-        k: How many to take. Above 1,024, torch's stable sort does the work.
+        k: The number of values to take. Above 1,024, torch's stable sort does the work.
         dim: The dim to take them along.
-        largest: Whether to take the largest, or the smallest.
-        sorted: Has no effect, as the result is always sorted.
+        largest: Whether to take the largest values, or the smallest.
+        sorted: Ignored, since the result is always sorted.
 
     Returns:
         `(values, indices)`, best first, with size `k` in `dim`.
 
-    Example:
+    Examples:
         >>> tritonops.topk(torch.tensor([3.0, 9.0, 3.0, 9.0]), 3).indices
         tensor([1, 3, 0])
     """

@@ -13,7 +13,7 @@ from tritonops._ops.read.packs import PackRows
 from tritonops._runtime.internals.trees import pytree
 from tritonops.data._fields import Fields, flatten, lists_of_rows, option_per_field
 from tritonops.data._loader.indices import read_indices
-from tritonops.data._loader.intake import converts_of, fields_of, with_ways
+from tritonops.data._loader.make_fields import converts_of, fields_of, with_ways
 from tritonops.data._loader.photos import convert_of_images, in_views
 from tritonops.data._loader.sources import Concat, holds_lists, layout_of_source
 from tritonops.data._loader.table import Table

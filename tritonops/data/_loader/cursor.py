@@ -30,18 +30,18 @@ class Start(NamedTuple):
         return self.after() if finished else self
 
 
-class Listed(NamedTuple):
+class SamplerRows(NamedTuple):
     """The rows that a sampler which is not ours gave for an epoch."""
 
     epoch: int
     rows: Tensor  # on the host
 
 
-class Origin(NamedTuple):
+class OrderSource(NamedTuple):
     """What an epoch's order came from."""
 
     seed: int
-    listed: Listed | None
+    listed: SamplerRows | None
     batching: Batching  # that its batches are counted in
 
 
@@ -51,10 +51,10 @@ class Mark:
 
     epoch: int = 0
     done: int = 0
-    origin: Origin | None = None  # once an iteration has begun
+    origin: OrderSource | None = None  # once an iteration has begun
 
 
-class Look(NamedTuple):
+class Peek(NamedTuple):
     """Since a state was loaded, no iterator has taken more than one batch."""
 
     restored: "Cursor"
@@ -63,13 +63,13 @@ class Look(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """A loader's whole position. It is replaced in one assignment, which no interrupt can part."""
+    """A loader's whole position. It is replaced in one assignment, so Ctrl-C cannot split it."""
 
     start: Start
     mark: Mark  # after the batch last yielded, or where the loader was put since
-    listed: Listed | None = None  # the latest
+    listed: SamplerRows | None = None  # the latest
     reader: ref[Any] | None = None  # the iterator that has the mark, until it stops
-    look: Look | None = None
+    peek: Peek | None = None
 
     @property
     def is_open(self) -> bool:
@@ -77,15 +77,15 @@ class Cursor(NamedTuple):
         return self.reader is not None and self.reader() is not None
 
     @property
-    def looked(self) -> Look | None:
-        return self.look if self.look and self.look.done == self.mark.done else None
+    def peeked(self) -> Peek | None:
+        return self.peek if self.peek and self.peek.done == self.mark.done else None
 
     def rewound(self) -> "Cursor":
-        """As it was before any looks at a restored loader."""
-        return self.looked.restored if self.looked else self
+        """As it was before any peeks at a restored loader."""
+        return self.peeked.restored if self.peeked else self
 
     @staticmethod
-    def at(start: Start, listed: Listed | None = None) -> "Cursor":
+    def at(start: Start, listed: SamplerRows | None = None) -> "Cursor":
         return Cursor(start, Mark(start.epoch, start.batch), listed)
 
     def recounted(self, batch: int, done: int) -> "Cursor":

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from tritonops.data._loader.batching import Batching, recounted
-from tritonops.data._loader.cursor import Cursor, Listed, Start
-from tritonops.data._loader.identity import sample_checksum, with_checksums
+from tritonops.data._loader.checksums import sample_checksum, with_checksums
+from tritonops.data._loader.cursor import Cursor, SamplerRows, Start
 from tritonops.data._loader.indices import can_repeat, check_ranks, epoch_of, read_sampler
 from tritonops.data._loader.lengths import LengthSampler, order_by_length
 from tritonops.data._loader.order import Order, drawn_order, listed_order, plain_order
+from tritonops.data._loader.rank_data import RankData, make_rank_data
 from tritonops.data._loader.ranks import first_ranks_seed, in_group, place_in_world
 from tritonops.data._loader.samplers import DeviceSampler
-from tritonops.data._loader.share import Share, make_share
 from tritonops.data._loader.table import Table
 
 
@@ -39,9 +39,9 @@ class Epochs:
     _sampler_epoch: int | None  # of a sampler that is not ours, as this loader left it
     _cursor = Cursor.at(Start())
     _trainer: tuple[int, ...] | None = None  # belongs to `trainers.py`
-    _share: Share | None = None
+    _rank_data: RankData | None = None
     _checksums: dict[str, str] | None = None  # older pickles have none
-    _looks = 0  # batches that were looked at while an epoch was open
+    _peeks = 0  # batches that were peeked at while an epoch was open
     _accelerated = False  # Accelerate has prepared it
     _stream_at: tuple[int, int] | None = None  # the streams' seed and step, until there is one
     prefetch = 2
@@ -91,7 +91,7 @@ class Epochs:
         self._follow_sampler()
         batches = len(self)  # first, since joining the process group moves the cursor
         cursor = self._cursor
-        repeats = cursor.looked and cursor.looked.repeats
+        repeats = cursor.peeked and cursor.peeked.repeats
         return (cursor.rewound() if repeats else cursor).start.upcoming(batches)
 
     def _follow_sampler(self) -> None:
@@ -114,42 +114,46 @@ class Epochs:
             self._go_to(Start(epoch, 0, epoch + 1), None)
 
     def _order(self, epoch: int) -> Order:
-        seed, share = self._agreed_seed(), self._own_share()
+        seed, rank_data = self._agreed_seed(), self._own_rank_data()
         if self._sampler is None:
-            return plain_order(share, self._batching(), self.shuffle, seed, epoch)
+            return plain_order(rank_data, self._batching(), self.shuffle, seed, epoch)
         if isinstance(self._sampler, LengthSampler):
-            return order_by_length(share, self._batching(), self._sampler, seed, epoch)
+            return order_by_length(rank_data, self._batching(), self._sampler, seed, epoch)
         if not self._lists_rows:
             if not len(self):
                 raise ValueError(
                     f"the epoch is empty: sampler has too few rows for {self.world_size} batch(es) "
                     f"of {self.batch_size}; lower batch_size, or use stream()"
                 )
-            return drawn_order(share, self._batching(), self._sampler, seed, epoch)
+            return drawn_order(rank_data, self._batching(), self._sampler, seed, epoch)
         rows = self._read_sampler(epoch).rows
-        return listed_order(share, Batching(len(rows), self.batch_size, self.drop_last, 0, 1), rows)
+        return listed_order(
+            rank_data, Batching(len(rows), self.batch_size, self.drop_last, 0, 1), rows
+        )
 
-    def _read_sampler(self, epoch: int) -> Listed:
+    def _read_sampler(self, epoch: int) -> SamplerRows:
         """Once for an epoch, even if its first batch fails or a trainer looks at its rows."""
         listed = self._cursor.listed
         if listed is None or listed.epoch != epoch:
             try:
-                listed = Listed(epoch, read_sampler(self._sampler, epoch, len(self._table)))
+                listed = SamplerRows(epoch, read_sampler(self._sampler, epoch, len(self._table)))
             finally:
                 self._sampler_epoch = epoch_of(self._sampler)
             check_ranks(self._sampler, len(listed.rows), len(self._table), self.world_size)
             self._cursor = self._cursor._replace(listed=listed)
         return listed
 
-    def _own_share(self) -> Share:
+    def _own_rank_data(self) -> RankData:
         """With `shard`, it is made anew when a state brings another seed or the ranks appear."""
         split = (self.seed, self.rank, self.world_size)
         sharded = self._shard and self.world_size > 1
-        if self._share is None or self._share.split != (split if sharded else None):
-            self._share = None  # the device may not hold two
+        if self._rank_data is None or self._rank_data.split != (split if sharded else None):
+            self._rank_data = None  # the device may not hold two
             by = (self._batching(), self.seed) if sharded else None
-            self._share = make_share(self._table, self._sampler, self.device, self._resident, by)
-        return self._share
+            self._rank_data = make_rank_data(
+                self._table, self._sampler, self.device, self._resident, by
+            )
+        return self._rank_data
 
     def _place_in_world(self) -> tuple[int, int]:
         """A loader that was made before the process group joins it at the first chance."""

@@ -12,8 +12,8 @@ from tritonops._ops.images.recipe import statistics_on
 from tritonops._ops.sampling.random import stream_key
 from tritonops._runtime.streams import SharedWithStreams
 from tritonops._runtime.upload import upload
-from tritonops.data._loader import accelerator
-from tritonops.data._loader.cursor import Cursor, Look, Mark, Origin, Start
+from tritonops.data._loader import accelerate
+from tritonops.data._loader.cursor import Cursor, Mark, OrderSource, Peek, Start
 from tritonops.data._loader.epochs import Epochs
 from tritonops.data._loader.prefetch import Prefetcher
 
@@ -30,7 +30,7 @@ class EpochIterator:
     they drop unread, and name the epoch after they made one. It is no generator, since one of
     those ends for good at the first exception, and so would cut its epoch short without a word.
 
-    One that takes a single batch may be just a look at the data. So that batch leaves the way back
+    One that takes a single batch may be just a peek at the data. So that batch leaves the way back
     to a restored position, and to that of another iterator which is still open.
     """
 
@@ -74,8 +74,8 @@ class EpochIterator:
                 self.stop()
                 raise StopIteration
             batch = self.take(number)
-            if is_first and (before[0].start.restored or before[0].look or before[0].reader):
-                self._allow_for_a_look(before[0])
+            if is_first and (before[0].start.restored or before[0].peek or before[0].reader):
+                self._allow_for_a_peek(before[0])
             return batch
         except StopIteration:
             raise
@@ -84,15 +84,15 @@ class EpochIterator:
             loader._cursor, self._mark, self._full = cursor, before[1], 0
             raise
 
-    def _allow_for_a_look(self, before: Cursor) -> None:
+    def _allow_for_a_peek(self, before: Cursor) -> None:
         loader, mark, restored = self._loader, self._mark, before.rewound()
         if restored.start.restored:
             # Only once, or a loop of `next(iter(loader))` would get one batch for ever.
             is_midway = mark.epoch == restored.start.epoch and mark.done < self.batching.batches
-            look = Look(restored, mark.done, is_midway and not before.looked)
-            loader._cursor = loader._cursor._replace(look=look)
+            peek = Peek(restored, mark.done, is_midway and not before.peeked)
+            loader._cursor = loader._cursor._replace(peek=peek)
         if before.is_open:
-            finalize(self, _forget_look, ref(loader), before, mark, mark.done).atexit = False
+            finalize(self, _forget_peek, ref(loader), before, mark, mark.done).atexit = False
 
     def stop(self) -> None:
         """The epoch has no batch left."""
@@ -100,44 +100,44 @@ class EpochIterator:
         if (cursor := loader._cursor).mark is self._mark:
             vars(loader)["_cursor"] = Cursor(cursor.start, cursor.mark, cursor.listed)
         if loader._accelerated:
-            accelerator.leave(self)
+            accelerate.leave(self)
 
     def begin(self) -> int:
         """Claim the loader's next epoch. Gives the number of the first batch that is due."""
         loader, start = self._loader, self._loader._upcoming()
-        if loader._cursor.is_open and not start.restored:  # each look gets another batch
-            start = Start(start.epoch + loader._looks, 0, start.following + loader._looks)
+        if loader._cursor.is_open and not start.restored:  # each peek gets another batch
+            start = Start(start.epoch + loader._peeks, 0, start.following + loader._peeks)
         self.order = order = loader._order(start.epoch)
         self.batching, self._table = order.batching, order.table
-        self._device = self._table.home or self._table.device
+        self._device = self._table.upload_to or self._table.device
         self._prefetcher = None
         self._size, listed = order.batching.batch_size, loader._cursor.listed
         # The clock's sign keeps this key apart from those of the epochs' orders.
         self._key = stream_key(stream_key(loader.seed, -2 - start.epoch), loader.rank)
         self._chunk: range | None = None  # the batches that `_generator` draws for
-        mark = Mark(start.epoch, start.batch, Origin(loader.seed, listed, order.batching))
+        mark = Mark(start.epoch, start.batch, OrderSource(loader.seed, listed, order.batching))
         vars(loader)["_cursor"], self._mark = Cursor(start.after(), mark, listed), mark
         if loader._accelerated:
-            accelerator.join(self)
+            accelerate.join(self)
         return start.batch
 
     def take(self, number: int) -> Any:
         """Any batch of this epoch, which becomes the one last yielded."""
         if self._on_gpu and is_current_stream_capturing():
             raise RuntimeError(_CAPTURED)
-        if self._table.home and not self._prefetcher:
+        if self._table.upload_to and not self._prefetcher:
             self._prefetcher = Prefetcher(self.order, self._device, self._loader.prefetch)
         loader, table, (start, count) = self._loader, self._table, self.batching.span(number)
         batches, first, rows = self.order.chunk(number)
         if batches != self._chunk:
             self._chunk, self._generator = None, None
             if any(table.augments):
-                words = torch.tensor([self._key, first], device="cpu")
-                self._generator = upload(words, self._device, "the seed")
-            if table.measures or table.home:
+                rng_state = torch.tensor([self._key, first], device="cpu")
+                self._generator = upload(rng_state, self._device, "the seed")
+            if table.measures or table.upload_to:
                 starts = [self.batching.start(each) - first for each in batches]
             self._sizes = table.measure(rows, starts) if table.measures else None
-            if table.home:  # each batch's rows come by themselves, and in order
+            if table.upload_to:  # each batch's rows come by themselves, and in order
                 places = np.arange(len(rows)) - np.repeat(starts, np.diff([*starts, len(rows)]))
                 rows = upload(torch.from_numpy(places), self._device, "the order of rows")
             self._shared = SharedWithStreams(rows, self._generator) if self._on_gpu else None
@@ -167,11 +167,11 @@ class EpochIterator:
         return transformed(transform, batch) if transform else batch
 
 
-def _forget_look(owner: ref[Epochs], before: Cursor, mark: Mark, done: int) -> None:
+def _forget_peek(owner: ref[Epochs], before: Cursor, mark: Mark, done: int) -> None:
     """Once an iterator is dropped: put the loader back, if nothing has moved it since."""
     loader = owner()
     if loader is not None and loader._cursor.mark is mark and mark.done == done:
-        vars(loader).update(_cursor=before, _looks=loader._looks + 1)
+        vars(loader).update(_cursor=before, _peeks=loader._peeks + 1)
 
 
 def transformed(transform: Any, batch: Any) -> Any:

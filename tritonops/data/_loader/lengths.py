@@ -17,24 +17,26 @@ from tritonops._ops.sampling.random import permutation, random_bits, stream_key
 from tritonops._tensors.checks import checked_tensor
 from tritonops.data._loader.batching import Batching
 from tritonops.data._loader.order import Order, listed_order
+from tritonops.data._loader.rank_data import RankData
 from tritonops.data._loader.samplers import Array, DeviceSampler, check_length, check_vector
-from tritonops.data._loader.share import Share
 from tritonops.data._loader.table import Table
 
 _CPU = torch.device("cpu")
 
 
 class LengthSampler(DeviceSampler):
-    """Gives each row once an epoch, in batches of similar length that come in random order.
+    """Yields each row once per epoch, in shuffled batches of rows of similar length.
 
-    The batches differ from epoch to epoch. Ranks get equally many, and at each step alike ones.
+    The batches differ between epochs, but their number does not. All ranks get equally many, of
+    similar size at each step. A new `batch_size` in mid-epoch restarts that epoch.
 
     Args:
-        lengths: One for each of the loader's rows, such as `Ragged.lengths`.
-        max_tokens: A batch has as many rows as fit in this once the loader has padded them, up
-            to the loader's `batch_size` if it is given one. A longer row is refused.
+        lengths: One for each of the loader's rows, such as `Ragged.lengths`. Count special tokens,
+            and no padding.
+        max_tokens: The most elements in a batch after padding. The loader's `batch_size`, if given,
+            also limits a batch. A longer row is refused, and so is `drop_last`.
 
-    Example:
+    Examples:
         >>> lengths = torch.tensor([8, 2, 2, 8, 2, 2])
         >>> sampler = tritonops.data.LengthSampler(lengths, max_tokens=16)
         >>> sorted(x.tolist() for x in tritonops.data.DeviceDataLoader(lengths, sampler=sampler))
@@ -139,10 +141,12 @@ class LengthSampler(DeviceSampler):
 
 
 def order_by_length(
-    share: Share, batching: Batching, sampler: LengthSampler, seed: int, epoch: int
+    rank_data: RankData, batching: Batching, sampler: LengthSampler, seed: int, epoch: int
 ) -> Order:
-    key, sharded = stream_key(seed, epoch), share.part is not None
-    lengths = sampler._lengths if share.part is None else sampler._lengths[share.part.numpy()]
+    key, sharded = stream_key(seed, epoch), rank_data.part is not None
+    lengths = (
+        sampler._lengths if rank_data.part is None else sampler._lengths[rank_data.part.numpy()]
+    )
     shuffled = permutation(len(lengths), key, sharded * (1 + batching.rank), _CPU).numpy()
     rows = sampler._sorted(shuffled[: batching.own_rows if sharded else batching.rows], lengths)
     # Each row moves back by up to half a batch, so that even rows of unique lengths change company.
@@ -157,4 +161,4 @@ def order_by_length(
     sizes = np.diff(batching.starts)[steps]
     starts = np.concatenate([[0], sizes.cumsum()])
     rows = rows[np.arange(len(rows)) + np.repeat(batching.starts[steps] - starts[:-1], sizes)]
-    return listed_order(share, batching._replace(starts=starts), torch.from_numpy(rows))
+    return listed_order(rank_data, batching._replace(starts=starts), torch.from_numpy(rows))

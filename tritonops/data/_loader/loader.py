@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 from tritonops._core.checks import whole_number
 from tritonops._ops.sampling.random import resolve_seed
 from tritonops.data._loader.arguments import make_table
+from tritonops.data._loader.checksums import checksums_of
 from tritonops.data._loader.dataset import read_dataset
-from tritonops.data._loader.identity import checksums_of
 from tritonops.data._loader.indices import check_sampler, epoch_of
 from tritonops.data._loader.iterator import EpochIterator
 from tritonops.data._loader.lengths import LengthSampler
@@ -43,42 +43,56 @@ _ONE = _Default(1)
 
 
 class DeviceDataLoader(Options):
-    """Yields batches of `data`, each gathered and converted in one launch.
+    """Keeps a data set on the device, and gathers, converts and augments each batch in one launch.
 
-    Batches have the structure of `data`, and are the caller's to keep or change. The order depends
-    on `seed` and the epoch alone, and each iteration starts the next epoch. Several ranks yield
-    equally many batches, and without a sampler each row comes exactly once.
+    Batches have the structure of `data`, and are yours to keep or modify. Each iteration is the
+    next epoch, whose order depends only on `seed` and the epoch. A call that fails or is
+    interrupted changes nothing. Each batch is read on the current CUDA stream.
+
+    Some options can be set later. `transform` takes effect at once; `batch_size`, `drop_last`,
+    `seed`, `prefetch` and a sampler's `num_samples` from the next iteration; and `shuffle`, `rank`
+    and `world_size` only between epochs. For the others, make a new loader, which does not copy
+    data that is already on the device.
 
     Args:
-        data: A tensor, array or column with a row for each sample, tuples, lists and dicts of
-            them, a `TensorDataset`, a `ConcatDataset` of those, or a `Subset` of either.
-        batch_size: The most rows in one rank's batch. If it is left out, a `LengthSampler`'s
-            `max_tokens` alone limits them.
+        data: A tensor, array, table or column with one row per sample, or a field such as `Ragged`;
+            tuples, lists and dicts of those at any depth; a `TensorDataset`, a `ConcatDataset` of
+            those, or a `Subset` of either. A list is a list of fields: for samples use
+            `from_dataset`. A list of five or more similar arrays is refused as ambiguous, so give a
+            tuple.
+        batch_size: The batch size of one rank. If it is omitted, a `LengthSampler`'s `max_tokens`
+            alone limits a batch.
         shuffle: Whether each epoch has a new random order.
-        drop_last: Whether to leave out the rows that do not fill a batch.
-        device: Where the data moves, once. Data that is already there is not copied.
+        drop_last: Whether to drop the rows that do not fill a batch.
+        device: Where the data moves, once, in its own dtype. Data that is already there is not
+            copied, so on the CPU a memmap may be larger than memory. Overlapping views stay views,
+            and memory that several fields share moves once.
         convert: `Convert`s in the structure of `data`. Fields may be left out.
-        transform: Called on each batch; its result is yielded.
-        seed: Fixes the orders and draws, and must be the same on all ranks. None draws one from
-            torch's default generator, on rank 0.
-        rank: This process among the ranks. By default that of `torch.distributed`, whose process
-            group may start after the loader is made.
-        world_size: The number of ranks, with the same default. 1 gives this process every row,
-            which suits data that is this rank's own.
-        indices: Use only these rows. A sampler's weights, labels and rows count within them.
-        sampler: Chooses the rows in place of `shuffle`: one of those in `tritonops.data`, or any
-            iterable of row numbers, which are taken as this rank's.
-        augment: `Augment`s in the structure of `data`. Their draws follow from the seed, the epoch,
-            the rank and a sample's place, and are the same for all of its fields.
-        shard: Whether each rank moves only its own part of the rows to `device`, and keeps to that
-            part. The seed fixes the split.
-        ragged: How `Ragged` fields come: one `Pad` or `Pack` for all, or some in the structure of
-            `data`. The default is `Pad()`.
+        transform: A function of each batch, whose result is yielded.
+        seed: Fixes the order and all draws, and must be the same on all ranks. None takes one from
+            torch's default generator on rank 0, or is 0 if the loader draws nothing.
+        rank: This process's rank. By default that of `torch.distributed`, whose process group may
+            start after the loader is made.
+        world_size: The number of ranks, with the same default. 1 gives this process every row.
+        indices: Use only these rows; they may repeat or be negative. A sampler's weights, labels
+            and rows then refer to this subset. Only the subset moves to the device, unless the
+            whole is smaller. A 0 or 1 for every row is refused as a likely mask: give
+            `np.flatnonzero(mask)`, or for real row numbers `rows - len(data)`.
+        sampler: Chooses the rows instead of `shuffle`: one of those in `tritonops.data`, or any
+            finite iterable of this rank's row numbers, such as a torch `Sampler`.
+        augment: `Augment`s in the structure of `data`. Their draws depend on the seed, the epoch,
+            the rank and the sample's position, so a resumed run repeats them.
+        shard: Whether each rank moves only its own part of the rows to `device`. The seed fixes the
+            split, and rows never change rank.
+        ragged: How rows of differing length are batched. One `Pad` or `Pack` holds for every
+            `Ragged` and every column of lists; or give them in the structure of `data`, for tensors
+            too. By default rows that differ get `Pad()`, and a column of equally long lists is one
+            tensor.
         resident: False leaves the data on the host, in memory or in mapped files. A thread then
-            gathers and uploads each batch's rows. Batches and states are the same.
-        prefetch: How many batches that thread reads ahead.
+            gathers and uploads each batch. Batches and states are the same, bit for bit.
+        prefetch: The number of batches that this thread reads ahead, up to 10,000.
 
-    Example:
+    Examples:
         >>> data = {"x": torch.arange(5.0), "y": np.arange(5) % 2}
         >>> [batch["x"].tolist() for batch in tritonops.data.DeviceDataLoader(data, 2)]
         [[0.0, 1.0], [2.0, 3.0], [4.0]]
@@ -139,12 +153,12 @@ class DeviceDataLoader(Options):
         self._checksums, self._is_made = checksums_of(table, sampler), True
         self._agreed_seed()
         if not shard:
-            self._table = self._own_share().table
+            self._table = self._own_rank_data().table
             return
         if table.in_parts or not resident:  # the rows of all ranks, for `dataset`
             self._table = table.to(self.device, resident=False)
         if not self._made_early:  # else the ranks are not known yet
-            self._own_share()
+            self._own_rank_data()
 
     @classmethod
     def from_dataset(
@@ -157,22 +171,22 @@ class DeviceDataLoader(Options):
         workers: int = 0,
         **options: Any,
     ) -> Self:
-        """Read each item of a map-style dataset once. Random transforms in it are thus frozen.
+        """Make a loader by reading each item of a map-style dataset once.
+
+        Random transforms in the dataset are therefore frozen; use `augment` instead. `batch_size`,
+        `shuffle` and `options` go to the constructor.
 
         Args:
-            dataset: Has a length and items, all with the same fields, shapes and dtypes. A field
-                whose first dim varies becomes a `Ragged`, and images that differ in size `Images`.
-                Torchvision's `BoundingBoxes` and `KeyPoints` become `Boxes` and `Points`.
-            batch_size: As in the constructor.
-            shuffle: As in the constructor.
+            dataset: Items with the same fields, shapes and dtypes. A field whose first dim varies
+                becomes a `Ragged`, and images that differ in size become `Images`. Torchvision's
+                `BoundingBoxes` and `KeyPoints` become `Boxes` and `Points`.
             progress: Whether to show a progress bar.
-            workers: How many processes of torch's `DataLoader` read and decode the items.
-            **options: The constructor's other arguments.
+            workers: The number of `DataLoader` processes that read and decode the items.
 
         Returns:
             A loader whose batches have the structure of an item.
 
-        Example:
+        Examples:
             >>> items = [(np.zeros(3), label) for label in range(4)]
             >>> loader = tritonops.data.DeviceDataLoader.from_dataset(items, 2, progress=False)
             >>> [labels.tolist() for _, labels in loader]
@@ -203,15 +217,15 @@ class DeviceDataLoader(Options):
         return self._cursor.mark.done == len(self)
 
     def stream(self) -> Stream:
-        """Batches without end, for a step that is compiled whole or captured in a CUDA graph.
+        """Endless full batches, for a step that is compiled whole or captured in a CUDA graph.
 
-        Passes over the rows follow one another, and every batch is full. A loader's streams share
-        one position, which is in its state. Their shuffles follow from `seed`.
+        All streams of a loader share one position, which is separate from that of its epochs.
+        `copy.copy(loader).stream()` has its own.
 
         Returns:
-            A `Stream`, which goes on after the last batch that any of them gave.
+            A `Stream`, which continues after the last batch that any of them gave.
 
-        Example:
+        Examples:
             >>> batches = tritonops.data.DeviceDataLoader(torch.arange(4), 3).stream()
             >>> [next(batches).tolist() for _ in range(2)]
             [[0, 1, 2], [3, 0, 1]]
@@ -219,12 +233,12 @@ class DeviceDataLoader(Options):
         return Stream(self)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make `epoch` the next. Naming the epoch that was just restored keeps its position.
+        """Choose the epoch of the next iteration. Naming a just-restored epoch keeps its position.
 
         Args:
-            epoch: Counts from 0.
+            epoch: The epoch, counted from 0.
 
-        Example:
+        Examples:
             >>> loader = tritonops.data.DeviceDataLoader(torch.arange(9), 9, shuffle=True)
             >>> (first,) = loader
             >>> loader.set_epoch(0)
@@ -237,12 +251,13 @@ class DeviceDataLoader(Options):
         """The position after the batch last yielded, and that of the streams.
 
         It is the same on all ranks that share the rows. With another library's sampler that cannot
-        repeat an epoch, it also holds this rank's rows. After `stream()` it waits for the GPU.
+        repeat an epoch, it also holds this rank's rows. After `stream()` it synchronises with the
+        GPU.
 
         Returns:
             A small dict of plain values, for `load_state_dict`.
 
-        Example:
+        Examples:
             >>> loader = tritonops.data.DeviceDataLoader(torch.arange(6), 2)
             >>> _ = next(iter(loader))
             >>> loader.state_dict()["batch"]
@@ -251,14 +266,18 @@ class DeviceDataLoader(Options):
         return write_state(self, self._stream_position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on with the batch after the saved one.
+        """Make the next iteration continue with the batch after the saved one.
+
+        Checksums cover `indices`, row lengths, the sizes of a `Concat`'s parts and, with one rank,
+        the rows of a list or a `SubsetRandomSampler`. They do not cover values, labels or a
+        `WeightedSampler`'s weights. To continue with other rows on purpose, set `seed` and call
+        `set_epoch` instead.
 
         Args:
-            state: From `state_dict()` of a loader with the same fields, `indices`, `shuffle`,
-                `drop_last`, `sampler`, `shard` and `batch_size * world_size`. Its seed replaces
-                this loader's.
+            state: From a loader with the same fields, `indices`, `shuffle`, `drop_last`, `sampler`,
+                `shard` and `batch_size * world_size`. Its seed replaces this loader's.
 
-        Example:
+        Examples:
             >>> loader, resumed = (tritonops.data.DeviceDataLoader(np.arange(4), 2) for _ in "ab")
             >>> _ = next(iter(loader))
             >>> resumed.load_state_dict(loader.state_dict())
@@ -297,7 +316,7 @@ class DeviceDataLoader(Options):
         Returns:
             The batch.
 
-        Example:
+        Examples:
             >>> loader = tritonops.data.DeviceDataLoader(torch.arange(6), transform=torch.neg)
             >>> loader.collate_fn([loader.dataset[4], loader.dataset[1]])
             tensor([-4, -1])

@@ -14,16 +14,17 @@ from tritonops.data._loader.table import Table
 
 
 class MixtureSampler(DeviceSampler):
-    """Draws the parts of a `Concat` in proportion to their weights, with no memory for each row.
+    """Draws from the parts of a `Concat` in proportion to their weights.
 
-    Each part goes through its own shuffle, every row once before any comes again. An epoch goes on
-    where the last one ended.
+    Each part has its own shuffle, and gives every row once before any repeats. An epoch continues
+    where the last one ended. It takes no memory per row, or 8 bytes with `indices`. It excludes
+    `shard`, and a state with other weights is refused.
 
     Args:
-        weights: A finite number of 0 or more for each part. They are shares of rows.
-        num_samples: The rows in an epoch, of all ranks together. By default the data's.
+        weights: A finite, non-negative number for each part: its relative share of the rows drawn.
+        num_samples: The number of rows in an epoch, over all ranks. By default the data's length.
 
-    Example:
+    Examples:
         >>> corpora = tritonops.data.Concat([np.zeros(5), np.ones(1000)])
         >>> sampler = tritonops.data.MixtureSampler([3, 1], num_samples=64)
         >>> next(iter(tritonops.data.DeviceDataLoader(corpora, 64, sampler=sampler))).sum()

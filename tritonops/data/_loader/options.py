@@ -11,7 +11,7 @@ from tritonops._runtime.atomic import commit
 from tritonops.data._loader.cursor import Cursor
 from tritonops.data._loader.epochs import Epochs
 from tritonops.data._loader.ranks import place_in_world
-from tritonops.data._loader.walker import StreamPosition, Walker
+from tritonops.data._loader.stream_reader import StreamPosition, StreamReader
 
 MOST_PREFETCH = 10_000  # each batch ahead holds pinned and device memory
 _ANY_TIME = {"batch_size", "drop_last", "transform", "seed", "prefetch"}
@@ -27,7 +27,7 @@ class Options(Epochs):
     """The base of `DeviceDataLoader` that keeps its options and its streams in agreement."""
 
     _is_made = False
-    _walker: Walker | None = None  # from the first `stream()` on
+    _stream_reader: StreamReader | None = None  # from the first `stream()` on
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name[0] == "_" or not self._is_made:
@@ -46,7 +46,7 @@ class Options(Epochs):
         """It shares the data on the device, and has positions of its own."""
         cursor = Cursor(self._cursor.start, replace(self._cursor.mark), self._cursor.listed)
         stream = self._stream_position()
-        return self._with({"_cursor": cursor, "_walker": None, "_stream_at": stream})
+        return self._with({"_cursor": cursor, "_stream_reader": None, "_stream_at": stream})
 
     def _with(self, changes: dict[str, Any]) -> Self:
         other = object.__new__(type(self))
@@ -79,12 +79,12 @@ class Options(Epochs):
         elif name == "batch_size":
             if not self._lists_rows:
                 self._with(changes)._batching()  # a sampler may refuse the size
-            cursor = self._cursor._replace(look=None)
+            cursor = self._cursor._replace(peek=None)
             if (start := cursor.start).restored:
                 start = start._replace(batch=self._recounted(start.batch, self._batching(), value))
                 cursor = Cursor.at(start, self._cursor.listed)
             changes["_cursor"] = cursor
-            if self._stream_at and not self._walker:
+            if self._stream_at and not self._stream_reader:
                 seed, step = self._stream_at
                 stream = StreamPosition(seed, step * self.batch_size // value)
         self._change(changes, stream)
@@ -98,26 +98,28 @@ class Options(Epochs):
     def _change(self, changes: dict[str, Any], stream: StreamPosition | None) -> None:
         """Set attributes and the streams' position, all or none."""
         writes: list[tuple[Any, ...]] = []
-        if self._walker:
+        if self._stream_reader:
             changed = self._with(changes)
             changed._agreed_seed()
-            writes, changes = self._walker.following(changed, stream), vars(changed)
+            writes, changes = self._stream_reader.following(changed, stream), vars(changed)
         elif stream:
             changes = changes | {"_stream_at": stream}
         commit([*writes, (vars(self).update, changes)])
 
-    def _own_walker(self) -> Walker:
-        if self._walker is None:
-            self._walker = Walker(self, self._stream_position())
-        elif self._walker.options.world_size != self.world_size:  # the process group has started
-            position = self._walker.position()._replace(seed=self._agreed_seed())
+    def _own_stream_reader(self) -> StreamReader:
+        if self._stream_reader is None:
+            self._stream_reader = StreamReader(self, self._stream_position())
+        elif (
+            self._stream_reader.options.world_size != self.world_size
+        ):  # the process group has started
+            position = self._stream_reader.position()._replace(seed=self._agreed_seed())
             self._change({}, position._replace(step=position.step // self.world_size))
-        return self._walker
+        return self._stream_reader
 
     def _stream_position(self) -> StreamPosition | None:
-        """Waits for the GPU if there has been a stream."""
-        if self._walker:
-            return self._walker.position()
+        """Synchronises with the GPU if there has been a stream."""
+        if self._stream_reader:
+            return self._stream_reader.position()
         return StreamPosition(*self._stream_at) if self._stream_at else None
 
 

@@ -10,8 +10,8 @@ from tritonops._ops.sampling.random import permutation, stream_key
 from tritonops._runtime.backend import run_on
 from tritonops._runtime.upload import upload
 from tritonops.data._loader.batching import Batching
+from tritonops.data._loader.rank_data import RankData
 from tritonops.data._loader.samplers import DeviceSampler
-from tritonops.data._loader.share import Share
 
 # A sampler draws about this many rows at once, but no fewer batches than this.
 CHUNK_ROWS, CHUNK_BATCHES = 2**16, 8
@@ -31,9 +31,11 @@ class Chunk(NamedTuple):
 class Order:
     """One epoch of one rank. Only a chunk of it need exist at a time."""
 
-    def __init__(self, share: Share, batching: Batching, stretch: Stretch, step: int) -> None:
-        self.table, self.batching = share.table, batching
-        self._part, self._stretch, self._step = share.part, stretch, max(step, 1)
+    def __init__(
+        self, rank_data: RankData, batching: Batching, stretch: Stretch, step: int
+    ) -> None:
+        self.table, self.batching = rank_data.table, batching
+        self._part, self._stretch, self._step = rank_data.part, stretch, max(step, 1)
         self._chunk: Chunk | None = None
 
     def chunk(self, number: int) -> Chunk:
@@ -60,42 +62,44 @@ class Order:
         return (rows if self._part is None else self._part[rows.cpu()]).tolist()
 
 
-def listed_order(share: Share, batching: Batching, rows: Tensor) -> Order:
+def listed_order(rank_data: RankData, batching: Batching, rows: Tensor) -> Order:
     def stretch(start: int, count: int, subset: Tensor | None) -> Tensor:
         chosen = rows[start : start + count]
         return chosen if subset is None else subset.index_select(0, chosen)
 
-    rows = upload(rows, share.table.device, "the order of rows")
-    return Order(share, batching, stretch, batching.batches)
+    rows = upload(rows, rank_data.table.device, "the order of rows")
+    return Order(rank_data, batching, stretch, batching.batches)
 
 
-def plain_order(share: Share, batching: Batching, shuffle: bool, seed: int, epoch: int) -> Order:
+def plain_order(
+    rank_data: RankData, batching: Batching, shuffle: bool, seed: int, epoch: int
+) -> Order:
     """Each row once."""
-    length, device = len(share.table), share.table.device
+    length, device = len(rank_data.table), rank_data.table.device
     first, stride = batching.rank, batching.world_size
-    if share.part is not None:  # the table is this rank's alone
+    if rank_data.part is not None:  # the table is this rank's alone
         first, stride, seed = 0, 1, stream_key(seed, batching.rank)
     if shuffle:
         rows = permutation(length, seed, epoch, device)[first::stride].contiguous()
     else:
         rows = torch.arange(first, length, stride, device=device)
-    return listed_order(share, batching, rows)
+    return listed_order(rank_data, batching, rows)
 
 
 def drawn_order(
-    share: Share, batching: Batching, sampler: DeviceSampler, seed: int, epoch: int
+    rank_data: RankData, batching: Batching, sampler: DeviceSampler, seed: int, epoch: int
 ) -> Order:
     def stretch(start: int, count: int, subset: Tensor | None) -> Tensor:
-        out = torch.empty(count, dtype=torch.int64, device=share.table.device)
-        args = out, share.sampler_tables, subset, len(share.table), key, batching, start
-        if share.table.home:  # the host draws, whichever backend serves the device
+        out = torch.empty(count, dtype=torch.int64, device=rank_data.table.device)
+        args = out, rank_data.sampler_tables, subset, len(rank_data.table), key, batching, start
+        if rank_data.table.upload_to:  # the host draws, whichever backend serves the device
             run_on("torch", sampler._draw, *args)
         else:
             sampler._draw(*args)
         return out
 
     key = sampler._key(seed, epoch)
-    return Order(share, batching, stretch, chunk_batches(batching))
+    return Order(rank_data, batching, stretch, chunk_batches(batching))
 
 
 def chunk_batches(batching: Batching) -> int:

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from tritonops._core.layout import dense
 from tritonops._runtime.streams import in_background
-from tritonops._tensors.lasting import lasting
+from tritonops._tensors.static import static_tensor
 from tritonops.data._loader.order import Order
 from tritonops.data._loader.sources import Source, read_rows
 from tritonops.data._loader.table import Table
@@ -45,8 +45,10 @@ class _Buffer:
             torch.cuda.check_error(runtime.cudaHostRegister(self.host.data_ptr(), size, 0))
             weakref.finalize(self, _unpin, self.host, device, events, os.getpid()).atexit = False
         else:
-            self.host = lasting(layout)
-        self.moved = self.host if device.type == "cpu" else lasting(layout._replace(device=device))
+            self.host = static_tensor(layout)
+        self.moved = (
+            self.host if device.type == "cpu" else static_tensor(layout._replace(device=device))
+        )
 
 
 def _unpin(host: Tensor, device: torch.device, events: Any, process: int) -> None:

@@ -32,7 +32,7 @@ _ONLY_AT_FIRST = {
 class DeviceSampler(ABC):
     """What a loader asks of our samplers."""
 
-    _way: str  # of a stream's `Walk`, if it can serve one
+    _way: str  # of a stream's `StreamOrder`, if it can serve one
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "num_samples" and (way := getattr(self, "_way", "")) not in ("", "by label"):
@@ -84,12 +84,12 @@ class DeviceSampler(ABC):
 
 
 class UniformSampler(DeviceSampler):
-    """Draws rows with replacement, in time and memory that do not grow with the data.
+    """Draws rows uniformly with replacement, in time and memory that do not grow with the data.
 
     Args:
-        num_samples: The rows in an epoch, of all ranks together.
+        num_samples: The number of rows in an epoch, over all ranks.
 
-    Example:
+    Examples:
         >>> windows = torch.arange(1000).unfold(0, 9, 1)
         >>> sampler = tritonops.data.UniformSampler(8)
         >>> [batch.shape for batch in tritonops.data.DeviceDataLoader(windows, 4, sampler=sampler)]
@@ -111,12 +111,14 @@ class UniformSampler(DeviceSampler):
 class WeightedSampler(DeviceSampler):
     """Draws rows with replacement, in proportion to their weights.
 
-    Args:
-        weights: A finite number of 0 or more for each of the loader's rows, as a tensor, array or
-            list. They are copied. A row of weight 0 never comes.
-        num_samples: The rows in an epoch, of all ranks together. By default as many as `weights`.
+    It takes 8 bytes per row on the device, and is not limited to 2^24 rows.
 
-    Example:
+    Args:
+        weights: A finite, non-negative number for each of the loader's rows, as a tensor, array or
+            list. They are copied. A row of weight 0 is never drawn.
+        num_samples: The number of rows in an epoch, over all ranks. By default `len(weights)`.
+
+    Examples:
         >>> sampler = tritonops.data.WeightedSampler([0, 0, 2.5], num_samples=4)
         >>> list(tritonops.data.DeviceDataLoader(torch.tensor([5, 6, 7]), 4, sampler=sampler))
         [tensor([7, 7, 7, 7])]
@@ -169,15 +171,17 @@ class WeightedSampler(DeviceSampler):
 class LabelSampler(DeviceSampler):
     """Fills each batch with `batch_size // per_label` different labels, all equally likely.
 
-    A label's rows are next to each other, and differ if it has that many. An epoch has as many
-    batches as with `drop_last`. A batch's cost does not grow with the number of labels.
+    The rows of a label are adjacent in the batch. They differ if the label has that many, and
+    otherwise repeat in turn. Ranks get different labels while there are enough. An epoch has as
+    many batches as with `drop_last`. It takes 8 bytes per row and per label on the device, and a
+    batch's cost does not grow with the number of labels.
 
     Args:
         labels: One for each of the loader's rows, as a tensor, array or list. They may be sparse,
             negative, strings or sets.
-        per_label: The rows of each label in a batch. It must divide the batch size.
+        per_label: The number of rows of each label in a batch. It must divide the batch size.
 
-    Example:
+    Examples:
         >>> labels = torch.tensor([7, -1, 900, 7, -1, 900])
         >>> sampler = tritonops.data.LabelSampler(labels, per_label=2)
         >>> (batch,) = tritonops.data.DeviceDataLoader(labels, 4, sampler=sampler)

@@ -72,15 +72,18 @@ class _Memory(NamedTuple):
 
 
 class Concat:
-    """A loader's field whose rows lie in several arrays, which are never joined on the host.
+    """A loader field whose rows are spread over several arrays, which are never joined on the host.
+
+    A resident loader joins them on its GPU. On the CPU it reads them as with `resident=False`.
+    Parts that are overlapping windows stay views, for one more launch per batch.
 
     Args:
-        parts: Tensors, arrays, columns, readers or `Ragged`s on the host, such as the mapped files
-            of a folder. They may differ only in how many rows they have. The columns of tables are
-            matched by name. Dicts, Hugging Face `Dataset`s and structured arrays give a dict with
-            a `Concat` for each key, and `Images` give an `Images`.
+        parts: Tensors, arrays, columns, readers or `Ragged`s on the host, such as mapped files.
+            They may differ only in their number of rows. Tables' columns are matched by name.
+            Dicts, Hugging Face `Dataset`s and structured arrays give a dict with a `Concat` for
+            each key, and `Images` give an `Images`.
 
-    Example:
+    Examples:
         >>> rows = tritonops.data.Concat([np.arange(2), np.arange(10, 13)])
         >>> list(tritonops.data.DeviceDataLoader(rows, 3))
         [tensor([ 0,  1, 10]), tensor([11, 12])]
@@ -162,10 +165,7 @@ class Concat:
         ]
 
     def around(self, offsets: Any) -> Field:
-        """As `Ragged.around`, for parts that are `Ragged`s or columns of lists.
-
-        Args:
-            offsets: Whole numbers.
+        """Like `Ragged.around` with these `offsets`, for ragged parts.
 
         Returns:
             A field with a row for each step.
@@ -175,15 +175,10 @@ class Concat:
         return field
 
     def packed(self, length: int, *, value: float = 0, split: bool = False) -> Field:
-        """As `Ragged.packed`, for parts that are `Ragged`s or columns of lists.
-
-        Args:
-            length: The steps in a pack.
-            value: What fills the rest of a pack.
-            split: Whether rows are cut where a pack ends.
+        """Like `Ragged.packed` with this `length`, `value` and `split`, for ragged parts.
 
         Returns:
-            A field of packs, none of which has rows of two parts.
+            A field of packs. No pack mixes rows of two parts.
         """
         values, spans = self._steps("packed"), spans_of(F.pad(self.lengths.cumsum(0), (1, 0)))
         return PackRows(spans, values, self._sizes, Pad(value, length=length), split)

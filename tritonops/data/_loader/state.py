@@ -8,14 +8,14 @@ import numpy as np
 from tritonops._core.checks import read_version, whole_number
 from tritonops._ops.sampling.random import resolve_seed
 from tritonops.data._loader.batching import Batching, on_other_ranks, recounted
-from tritonops.data._loader.cursor import Cursor, Listed, Mark, Origin, Start
+from tritonops.data._loader.checksums import check_setup
+from tritonops.data._loader.cursor import Cursor, Mark, OrderSource, SamplerRows, Start
 from tritonops.data._loader.epochs import Epochs
-from tritonops.data._loader.identity import check_setup
 from tritonops.data._loader.indices import can_repeat, epoch_of, read_indices
 from tritonops.data._loader.ranks import rank_among_several
+from tritonops.data._loader.stream_reader import StreamPosition
 from tritonops.data._loader.table import Table
 from tritonops.data._loader.trainers import TrainerEpoch
-from tritonops.data._loader.walker import StreamPosition
 
 STATE_VERSION = 3
 # The private attributes that a pickle holds as they are, without their underscore.
@@ -24,8 +24,14 @@ PICKLED = (
     *("seed_is_local", "sampler_epoch", "checksums"),
 )
 _NOT_PICKLED = {
-    *("_table", "_cursor", "_trainer", "_walker", "_stream_at"),  # it holds these in plain values
-    *("_share", "_is_made", "_accelerated"),
+    *(
+        "_table",
+        "_cursor",
+        "_trainer",
+        "_stream_reader",
+        "_stream_at",
+    ),  # it holds these in plain values
+    *("_rank_data", "_is_made", "_accelerated"),
 }
 
 
@@ -120,7 +126,9 @@ def read_state(loader: Epochs, state: Any) -> Restored:
         is_same = not alone and np.array_equal(saved.starts, batching.starts)
         batch = batch if is_same else recounted(batch, saved, batching)
     elif owner == loader.rank:
-        listed = Listed(epoch, read_indices("the state's rows", rows, len(loader._table), False))
+        listed = SamplerRows(
+            epoch, read_indices("the state's rows", rows, len(loader._table), False)
+        )
     cursor = Cursor.at(Start(epoch, batch, following, restored=True), listed)
     attributes = {"seed": seed, "_cursor": cursor, "_trainer": trainer}
     attributes["_sampler_epoch"] = epoch_of(loader._sampler)
@@ -152,13 +160,13 @@ def from_pickle(pickled: dict[str, Any]) -> dict[str, Any]:
     """The attributes of the loader."""
     start, (epoch, done, origin), listed, trainer = pickled["position"]
     if origin:
-        origin = Origin(origin[0], origin[1] and Listed(*origin[1]), Batching(*origin[2]))
-    cursor = Cursor(Start(*start[:5]), Mark(epoch, done, origin), listed and Listed(*listed))
+        origin = OrderSource(origin[0], origin[1] and SamplerRows(*origin[1]), Batching(*origin[2]))
+    cursor = Cursor(Start(*start[:5]), Mark(epoch, done, origin), listed and SamplerRows(*listed))
     table = Table.of(*pickled["table"])
     return {
         **pickled["attributes"],
         **{"_" + name: pickled[name] for name in PICKLED},
-        **({} if pickled["shard"] else {"device": table.home or table.device}),  # as loaded
+        **({} if pickled["shard"] else {"device": table.upload_to or table.device}),  # as loaded
         **{"_table": table, "_cursor": cursor, "_trainer": trainer},
         "_stream_at": pickled["stream"],
     }

@@ -29,7 +29,7 @@ class Table(Dataset[Any]):
     """A loader's `dataset`: the rows of all ranks, converted, but not augmented or transformed.
 
     With `indices`, an int64 vector beside the fields, it has only those rows of them. With a
-    `home`, the fields stay on the host, and each batch's rows go there.
+    `upload_to`, the fields stay on the host, and each batch's rows go there.
     """
 
     parts: Set[tuple[int, ...]] = frozenset()  # while a loader is made: its `Concat`s' sizes
@@ -40,9 +40,9 @@ class Table(Dataset[Any]):
         converts: Sequence[Convert | None],
         augments: Sequence[Augment | None],
         indices: Tensor | None = None,
-        home: torch.device | None = None,
+        upload_to: torch.device | None = None,
     ) -> None:
-        self.home = home
+        self.upload_to = upload_to
         self.data, self.converts, self.augments, self.indices = data, converts, augments, indices
         self.fields: list[Field] = data.values
         self.tensors = [tensor for field in self.fields for tensor in field.tensors]
@@ -70,7 +70,7 @@ class Table(Dataset[Any]):
         once = {identity(x): x for x in self.tensors}  # pickle shares objects, and not storages
         fields = [x.of([once[identity(y)] for y in x.tensors], x.options) for x in self.fields]
         nest = self.data.structure.unflatten([field.as_given() for field in fields])
-        return nest, self.converts, self.augments, self.indices, self.home
+        return nest, self.converts, self.augments, self.indices, self.upload_to
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("transform", "transforms", "target_transform"):  # as on torchvision's datasets
@@ -81,7 +81,7 @@ class Table(Dataset[Any]):
         return Table.of, self.arguments()
 
     def measure(self, rows: Tensor, starts: Sequence[int]) -> list[list[int]]:
-        """The `sizes` of the batches that start at these places in `rows`. Waits for the GPU."""
+        """The `sizes` of the batches at these places in `rows`. Synchronises with the GPU."""
         bounds = upload(torch.tensor(starts[1:], dtype=torch.int64, device="cpu"), self.device, "")
         batch = torch.searchsorted(bounds, torch.arange(len(rows), device=self.device), right=True)
         columns = [x for field in self.fields for x in field.measure(rows, batch, len(starts))]
@@ -94,8 +94,10 @@ class Table(Dataset[Any]):
 
     def _values(self, rows: Tensor) -> list[Any]:
         """Each field of a batch of these rows, not augmented."""
-        if self.home:
-            return self._cut(rows, self.home)._values(torch.arange(len(rows), device=self.home))
+        if self.upload_to:
+            return self._cut(rows, self.upload_to)._values(
+                torch.arange(len(rows), device=self.upload_to)
+            )
         text = encode_recipes(self.converts, [None] * len(self.fields))
         means = statistics_on(self.device, self.statistics or ())
         (sizes,) = self.measure(rows, [0]) if self.measures else [None]
@@ -136,7 +138,7 @@ class Table(Dataset[Any]):
 
     def _with_whole_images(self, row: Tensor) -> Any:
         """An item, whose images keep their size unless a Convert has one."""
-        one = self._cut(row, self.home or self.device)
+        one = self._cut(row, self.upload_to or self.device)
         zero = torch.zeros(1, dtype=torch.int64, device=one.device)
         fields = [
             Dense([x.images(zero)[0][None]]) if isinstance(x, ImageRows) else x for x in one.fields
@@ -150,7 +152,7 @@ class Table(Dataset[Any]):
     def subset(self, positions: Tensor) -> "Table":
         """The table of these rows, which are in range. No field is copied."""
         rows = self._rows_at(positions).to(self.device)
-        return Table(self.data, self.converts, self.augments, rows, self.home)
+        return Table(self.data, self.converts, self.augments, rows, self.upload_to)
 
     def to(self, device: torch.device, resident: bool = True) -> "Table":
         """The table for batches on `device`. Only its own rows move, if that takes less memory."""

@@ -17,7 +17,7 @@ from tritonops._runtime.atomic import commit
 from tritonops._runtime.backend import on_host
 from tritonops._runtime.upload import upload, upload_all
 from tritonops._tensors.foreign import readable, reading
-from tritonops._tensors.lasting import lasting_copy
+from tritonops._tensors.static import static_copy
 from tritonops.data._fields import copied_nest, flatten, option_per_field, stack_rows
 from tritonops.data._replay import inputs
 from tritonops.data._replay.inputs import STEP_NAMES, Lead
@@ -29,29 +29,36 @@ _NESTS = ("obs", "next_obs", "action", "extras")
 
 
 class ReplayBuffer(StateCalls):
-    """Holds the latest steps of each environment on one device, and samples them there.
+    """Stores the latest steps of each environment on one device, and samples them there.
 
-    Shapes and dtypes come from the first step. After it, no call waits for the GPU unless it says
-    so, and a call that fails or is interrupted changes nothing. Threads may share a buffer. A bad
-    value that only the GPU sees is skipped, and a later call raises `ValueError` for it.
+    The first step fixes all shapes and dtypes, and allocates all memory. After it no call
+    synchronises with the GPU unless it says so. A call that fails or is interrupted changes
+    nothing. `len(buffer)` is the number of steps held, and synchronises. Only `n_step` and `gamma`
+    can be set later.
 
     Args:
-        capacity: The most steps held. Each environment has `capacity // num_envs`.
-        num_envs: The leading dim of everything given to `add`.
-        device: Where the steps are kept. By default, where `obs` is.
+        capacity: The most steps held, up to 2^31 - 1. Each environment keeps
+            `capacity // num_envs`, which must be at least `n_step` and `frame_stack`.
+        num_envs: The number of environments: the leading dim of everything given to `add`.
+        device: Where the steps are kept. By default where the first `obs` is; a loaded buffer
+            starts where its state is, and moves if the next `obs` is on another accelerator.
         n_step: The most steps that a sampled transition spans.
-        gamma: Their discount.
+        gamma: The discount over those steps.
         share_next_obs: Store each observation once.
-        frame_stack: Each field of `obs` is this many frames along its first axis, and slides by
-            one a step. Each frame is stored once. A dict or tuple that mirrors `obs` names the
-            fields that are stacks, and the others are stored once a step.
+        frame_stack: The number of frames in each field of `obs`, which are then stored once. They
+            lie along the first axis, oldest first, and slide by one per step; 3 colour frames may
+            be `(9, 84, 84)`. A dict such as `{"pixels": 3}` or a tuple names the fields that are
+            stacks.
         priority_alpha: From 0 to 4. Turns on proportional prioritised replay.
-        convert: A `Convert`, or a nest of them that mirrors `obs`, for sampled observations.
-        augment: An `Augment`, or a nest of them that mirrors `obs`. `obs` and `next_obs` get
-            separate draws, and the steps of a window share one.
-        seed: Of the draws. By default it comes from torch's generator.
+        convert: A `Convert`, or several in the structure of `obs`, for sampled observations. The
+            frames of a stack are its channels. A table row as `mean` must have the columns' order.
+        augment: An `Augment`, or several in the structure of `obs`. `obs` and `next_obs` get
+            separate draws, and the steps of a window share one. It does not change which steps are
+            drawn.
+        seed: Fixes the draws. Uniform ones are the same on every backend and device, and
+            prioritised ones agree in distribution. None takes one from torch's default generator.
 
-    Example:
+    Examples:
         >>> buffer = tritonops.data.ReplayBuffer(100, num_envs=2)
         >>> obs, done = torch.zeros(2, 4), [False, False]
         >>> buffer.add(obs, [0, 1], [1.0, 1.0], obs + 1, done, done)
@@ -119,7 +126,7 @@ class ReplayBuffer(StateCalls):
         return sum(tensor.nbytes for tensor in self._storage.tensors) if self._storage else 0
 
     def __len__(self) -> int:
-        """The number of steps held. Waits for the GPU."""
+        """The number of steps held. Synchronises with the GPU."""
         with self._exclusive():
             self._begin(waits=True)
             return int(Ledger(*self._storage.ledger).cursors[TOTAL, -1]) if self._storage else 0
@@ -136,19 +143,24 @@ class ReplayBuffer(StateCalls):
         keep: Any = None,
         extras: dict[Any, Any] | None = None,
     ) -> None:
-        """Store a step of each environment. All values have the leading dim `num_envs`.
+        """Store one step of each environment. All values have the leading dim `num_envs`.
 
-        With shared observations, an `obs` that is not the last `next_obs` starts a new episode,
-        and the step before it counts as truncated.
+        Values are cast to the stored dtype if that is floating, or an integer type that holds all
+        values of theirs. Host arrays go to a GPU in one transfer, and can be reused on return.
 
         Args:
-            obs, action, next_obs: Tensors or arrays, or dicts or tuples of them. A list of
-                `num_envs` arrays that are alike is stacked. Tables' columns are matched by name.
-            reward, terminated, truncated: A number for each environment.
+            obs: A tensor or array, or a dict or tuple of them. A list of `num_envs` similar arrays
+                is stacked. A table's columns are matched by name to those of the field's first
+                table.
+            action: Given like `obs`.
+            reward: One number for each environment, stored as float32.
+            next_obs: The observation that the step led to, before any reset. Given like `obs`.
+            terminated: One flag for each environment, in any real dtype. A probability is refused.
+            truncated: Given like `terminated`.
             keep: False for the environments to skip.
             extras: A dict of further fields.
 
-        Example:
+        Examples:
             >>> buffer = tritonops.data.ReplayBuffer(8, num_envs=2)
             >>> obs = np.zeros((2, 3))
             >>> buffer.add(obs, [0, 1], [0.5, 1], obs + 1, [0, 0], [0, 0], keep=[True, False])
@@ -183,12 +195,14 @@ class ReplayBuffer(StateCalls):
     ) -> None:
         """Store T steps of each environment at once, as T calls of `add` would.
 
-        Args:
-            obs, action, reward, next_obs, terminated, truncated, keep, extras: As in `add`, with
-                the leading dims `(T, num_envs)`. With one environment, a `reward` of shape `(T,)`
-                says that no field has the second. A list of T arrays that are alike is stacked.
+        `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated`, `keep` and `extras` are as
+        in `add`, with the leading dims `(T, num_envs)`. With one environment, a `reward` of shape
+        `(T,)` means that all fields omit the second dim. A list of T similar arrays is stacked.
 
-        Example:
+        Arrays go to a GPU whole, through pinned memory, so give a large recording in parts of about
+        a gigabyte. Episodes continue from one call to the next.
+
+        Examples:
             >>> buffer = tritonops.data.ReplayBuffer(100, share_next_obs=True)
             >>> states, zeros = torch.randn(51, 4), torch.zeros(50)
             >>> buffer.extend(states[:-1], zeros, zeros, states[1:], zeros, zeros)
@@ -200,12 +214,12 @@ class ReplayBuffer(StateCalls):
             self._check_and_add([obs, next_obs, action, extras], step, True)
 
     def end_episodes(self, mask: Any = None) -> None:
-        """Mark the newest step of some environments as truncated, as before a reset of your own.
+        """Mark the newest steps as truncated. Call it before resetting an environment yourself.
 
         Args:
             mask: True for each environment whose episode ends. By default all end.
 
-        Example:
+        Examples:
             >>> buffer = tritonops.data.ReplayBuffer(8)
             >>> buffer.add([[0.0]], [1], 1.0, [[1.0]], False, False)
             >>> buffer.end_episodes()
@@ -223,9 +237,9 @@ class ReplayBuffer(StateCalls):
     def clear(self) -> None:
         """Forget all steps and the highest priority. Memory, graphs and compiled code stay valid.
 
-        Keys from before are stale. The draws go on, and do not start again.
+        Earlier keys become stale. The random state is kept.
 
-        Example:
+        Examples:
             >>> buffer = tritonops.data.ReplayBuffer(8)
             >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
             >>> buffer.clear()
@@ -238,11 +252,11 @@ class ReplayBuffer(StateCalls):
                 commit(forget(self._storage.ledger))
 
     def check(self) -> None:
-        """Wait for the GPU, and raise `ValueError` if it met a bad value that no call has raised.
+        """Synchronise with the GPU, and raise `ValueError` for a bad value not yet reported.
 
         With shared observations it also raises if most steps held are truncated.
 
-        Example:
+        Examples:
             >>> tritonops.data.ReplayBuffer(8).check()
         """
         with self._lock:
@@ -292,7 +306,7 @@ class ReplayBuffer(StateCalls):
             storage = storage.moved(checked[0].device)
         state, calls = self._state, self._calls
         if storage is not self._storage or calls is None:
-            state = lasting_copy(storage.device, state)
+            state = static_copy(storage.device, state)
             calls = self._calls_for(storage, state)
         if not (many or is_compiling()):
             calls.remember_route(items + numbers, checked)

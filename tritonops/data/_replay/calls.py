@@ -22,7 +22,7 @@ from tritonops._ops.replay.extend import reference as extend_reference
 from tritonops._ops.replay.keys.ops import FUTURE_KEYS, OVERWRITE
 from tritonops._ops.replay.on_cpu import HostBuffer
 from tritonops._ops.replay.sampling import SAMPLE
-from tritonops._ops.replay.state import Adding, Request, describe_faults
+from tritonops._ops.replay.state import AddArguments, Request, describe_faults
 from tritonops._ops.replay.writing import ADD, END_EPISODES, EXTEND, UPDATE
 from tritonops._runtime.accelerator import is_observed
 from tritonops._runtime.backend import chosen_backend, on_host, uses_kernels
@@ -36,7 +36,7 @@ from tritonops._runtime.upload import (
     refuse_in_capture,
     upload_all,
 )
-from tritonops._tensors.lasting import lasting
+from tritonops._tensors.static import static_tensor
 from tritonops.data._fields import builder
 from tritonops.data._replay.inputs import A_VALUE, STEP_NAMES
 from tritonops.data._replay.storage import Group, Storage
@@ -78,7 +78,7 @@ class BufferCalls:
         self.gamma_and_n_step: Tensor | None = None
         self.gamma: Tensor | None = None
         if state.is_cuda:
-            self.gamma_and_n_step = lasting(dense((2,), torch.float64, state.device))
+            self.gamma_and_n_step = static_tensor(dense((2,), torch.float64, state.device))
             self.gamma = self.gamma_and_n_step[:1]
             mark_static(self.gamma_and_n_step)
             mark_static(self.gamma)
@@ -122,7 +122,7 @@ class BufferCalls:
         for name, tensor in zip([*self._storage.names, *STEP_NAMES], values + step):
             check_storage(name, tensor)
         check = extend_reference.check_stacks if many else reference.check_stacks
-        check(Adding([], self._storage.stores, values, step, *self._how))
+        check(AddArguments([], self._storage.stores, values, step, *self._how))
 
     def add_again(self, values: Values, extras: Any, step: Values) -> bool:
         """Add `obs`, `next_obs`, `action` and the rest if they are like an earlier step."""
@@ -226,7 +226,7 @@ class _Staging:
                 "itemsize": self._size,
             }
         )
-        self._block = lasting(dense((self._size,), torch.uint8, device))
+        self._block = static_tensor(dense((self._size,), torch.uint8, device))
         self._pinned, self._arrays = device.type == "cuda", arrays
         self._parts = [
             self._block[start : start + given[i].nbytes].view(checked[i].dtype).view(given[i].shape)

@@ -158,7 +158,7 @@ def check_apart(obs: Sequence[Tensor], next_obs: Sequence[Tensor], step: Sequenc
 
 
 def check_chained(ledger: Ledger[Tensor], ends: Tensor | int) -> None:
-    """Raise if most steps are truncated, beside so many known `ends`. Waits for the GPU."""
+    """Raise if most steps are truncated, beside so many known `ends`. Synchronises with the GPU."""
     held = int(ledger.cursors[TOTAL, -1])
     if held >= _LEAST_PROBED and 2 * int(ledger.flags.eq(TRUNCATED).count_nonzero() - ends) > held:
         raise ValueError(

@@ -63,13 +63,14 @@ class KeyCalls:
         """Draw n-step transitions with replacement, uniformly or by priority.
 
         Args:
-            batch_size: How many.
-            beta: The power of the importance weights, from 0 to 4. A tensor is read at each call.
+            batch_size: The number of transitions.
+            beta: The exponent of the importance weights, from 0 to 4. Give a tensor to change it
+                inside a CUDA graph or a compiled function.
 
         Returns:
             `Transitions`, on the buffer's device.
 
-        Example:
+        Examples:
             >>> buffer = tritonops.data.ReplayBuffer(8)
             >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
             >>> buffer.sample(3).reward
@@ -87,22 +88,27 @@ class KeyCalls:
         next_obs: bool = True,
         whole: bool = False,
     ) -> Windows:
-        """Draw runs of single steps, which stop at an episode's end or the newest step.
+        """Draw runs of consecutive single steps.
+
+        By default a window starts where `sample` would, and is zero past its episode's end or the
+        newest step. With `whole` or `across_episodes`, only full windows are drawn: uniformly, or
+        by their first step's priority. It is then an error if the buffer has no such window.
 
         Args:
-            batch_size: How many. They start where `sample` would.
-            length: The steps in each.
+            batch_size: The number of windows.
+            length: The number of steps in each.
             beta: As in `sample`.
-            across_episodes: Draw only whole runs, which go on past the ends of episodes. Some
-                environment must hold `length` steps.
-            next_obs: False leaves that field out, and saves reading it.
-            whole: Draw only runs that lie wholly in one episode, all equally likely or by their
-                first step's priority. Some episode must hold `length` steps.
+            across_episodes: Let windows continue past the ends of episodes. With priorities, each
+                call copies about half a byte per step of the capacity.
+            next_obs: False gives None for that field, and saves reading it.
+            whole: Draw only windows that lie within one episode. Each call scans all steps, and on
+                a GPU takes 8 bytes per step. Priorities are rounded to units of 2^-48 of their sum
+                or finer, and to at least one unit.
 
         Returns:
             `Windows`, whose fields have the leading dims `(batch_size, length)`.
 
-        Example:
+        Examples:
             >>> buffer = tritonops.data.ReplayBuffer(8)
             >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
             >>> buffer.sample_windows(1, 3).reward
@@ -128,13 +134,17 @@ class KeyCalls:
         return Windows(obs, action, reward, after, *numbers, extras, valid)
 
     def update_priorities(self, key: Any, priorities: Any) -> None:
-        """Set sampled steps' priorities. Of equal keys the last wins; stale ones are ignored.
+        """Set the priorities of steps. Of duplicate keys the last wins, and stale ones are ignored.
+
+        A new step gets the highest priority so far, which starts at 1. The time grows with the
+        logarithm of the capacity, and the sums do not drift.
 
         Args:
             key: The `key` of a batch.
-            priorities: A number that is not negative for each key, such as the TD error's size.
+            priorities: A non-negative number for each key, such as the absolute TD error. One under
+                1e-8 counts as 1e-8.
 
-        Example:
+        Examples:
             >>> buffer = tritonops.data.ReplayBuffer(8, priority_alpha=0.6)
             >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
             >>> buffer.update_priorities(buffer.sample(2).key, [0.5, 3.0])
@@ -163,12 +173,15 @@ class KeyCalls:
                 calls.update.call(storage.ledger, self._state, *uploaded, alpha)
 
     def keys(self) -> Tensor:
-        """The keys of all steps held, by environment and oldest first. Waits for the GPU.
+        """The keys of all steps held, by environment and oldest first. Synchronises with the GPU.
+
+        A key names one step, and is never reused unless an earlier state is loaded. It is stale
+        once that step is gone. 0, and any key that the buffer never gave, are stale too.
 
         Returns:
             An int64 vector on the buffer's device.
 
-        Example:
+        Examples:
             >>> buffer = tritonops.data.ReplayBuffer(8)
             >>> buffer.extend([0.0, 1.0], [5, 6], [0.0, 0.0], [1.0, 2.0], [0, 0], [0, 0])
             >>> buffer.read(buffer.keys()).action
@@ -183,17 +196,17 @@ class KeyCalls:
             return step * self.num_envs + env + 1
 
     def read(self, key: Any, *, n_step: int | None = None) -> Transitions:
-        """The transitions that start at these keys, converted and not augmented. Nothing is drawn.
+        """The transitions that start at these keys, converted but not augmented, with weight 1.
 
         Args:
-            key: Of any shape, which leads every field. A stale key gives zeros, with `key` and
-                `weight` 0. The others have the weight 1.
-            n_step: In place of the buffer's, from 1 for single steps to `capacity // num_envs`.
+            key: Keys of any shape, which becomes the leading shape of every field. A stale key
+                gives zeros, also in `key` and `weight`.
+            n_step: Overrides the buffer's, from 1 to `capacity // num_envs`.
 
         Returns:
             `Transitions`, on the buffer's device.
 
-        Example:
+        Examples:
             >>> buffer = tritonops.data.ReplayBuffer(8)
             >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
             >>> buffer.read([1, 99]).reward
@@ -217,16 +230,16 @@ class KeyCalls:
             return pytree.tree_map(lambda x: x.view(keys.shape + x.shape[1:]), batch)
 
     def future_keys(self, key: Any, horizon: int) -> Tensor:
-        """For each key, draw a step of its episode uniformly: itself, or a later one that is held.
+        """For each key, draw uniformly from its step and the later steps held of its episode.
 
         Args:
-            key: Of any shape.
-            horizon: The most steps to draw from, the key's own among them.
+            key: Keys of any shape.
+            horizon: The most steps to draw from, counting the key's own.
 
         Returns:
-            Keys in the same shape, on the buffer's device, with 0 for a stale one.
+            Keys of the same shape on the buffer's device, with 0 for a stale one.
 
-        Example:
+        Examples:
             >>> buffer = tritonops.data.ReplayBuffer(8)
             >>> buffer.extend([0.0, 1.0], [5, 6], [0.0, 0.0], [1.0, 2.0], [1, 0], [0, 0])
             >>> buffer.future_keys([1, 2, 99], 50)
@@ -246,14 +259,16 @@ class KeyCalls:
                 return self.future_keys(keys.reshape(-1), horizon).view(keys.shape)
 
     def update(self, key: Any, *, reward: Any = None, extras: dict[Any, Any] | None = None) -> None:
-        """Overwrite fields of single steps. Of equal keys the last wins; stale ones are ignored.
+        """Overwrite rewards or extras. Of duplicate keys the last wins, and stale ones are ignored.
+
+        It takes 4 bytes of scratch memory per step of the capacity.
 
         Args:
-            key: Of any shape.
-            reward: A number for each key. It is the step's own reward, and no n-step sum.
+            key: Keys of any shape.
+            reward: A number for each key: the step's own reward, not an n-step sum.
             extras: Some of the buffer's extras, with the leading dims of `key`.
 
-        Example:
+        Examples:
             >>> buffer = tritonops.data.ReplayBuffer(8)
             >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
             >>> buffer.update(buffer.keys(), reward=[7.0])

@@ -12,7 +12,7 @@ from tritonops._checkpoint.owners import owned
 from tritonops._ops.replay.writing import forget
 from tritonops._runtime.atomic import commit
 from tritonops._runtime.internals.dispatch import mark_static
-from tritonops._tensors.lasting import lasting_copy
+from tritonops._tensors.static import static_copy
 from tritonops.data._replay.calls import BufferCalls
 from tritonops.data._replay.keys import KeyCalls
 from tritonops.data._replay.state import contents_of, flattened, make_state, read_header, restoring
@@ -64,18 +64,19 @@ class StateCalls(KeyCalls):
         return twin
 
     def state_dict(self, *, whole: bool = False) -> dict[str, Any]:
-        """A snapshot of all steps, priorities and random state. Waits for the GPU.
+        """A snapshot of the steps, priorities and random state. Synchronises with the GPU.
 
-        The steps are copied to host memory. `tritonops.save(buffer, path)` needs no such copy.
+        The steps held are copied to host memory. `tritonops.save(buffer, path)` needs no such copy,
+        and `load(path, into=buffer.state_dict())` loads the buffer itself.
 
         Args:
-            whole: Give the buffer's own tensors, as a module does, without waiting. Their shapes
-                never change, so a tool can load into them in place.
+            whole: Return the buffer's own tensors, as a module does, without copying or
+                synchronising. Their shapes never change, so a tool can load into them in place.
 
         Returns:
             A dict for `load_state_dict`, which `tritonops.save` and `torch.save` can write.
 
-        Example:
+        Examples:
             >>> tritonops.data.ReplayBuffer(8).state_dict()["options"]["steps"]
             8
         """
@@ -87,13 +88,15 @@ class StateCalls(KeyCalls):
             return owned(make_state(self._options, self._state, contents, whole), self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Become the saved buffer, or raise and stay as it is. Waits for the GPU.
+        """Restore a saved buffer, atomically and on any device. Synchronises with the GPU.
 
         Args:
-            state: From a buffer with the same `num_envs`, sharing and `priority_alpha`, and a
-                capacity that is the same or smaller.
+            state: From a buffer of any rank with the same `num_envs`, sharing and `priority_alpha`.
+                Its capacity may be smaller: keys stay valid, and prioritised draws then agree only
+                in distribution. An inconsistent state is refused, as is one with other fields after
+                a capture.
 
-        Example:
+        Examples:
             >>> buffer, resumed = tritonops.data.ReplayBuffer(8), tritonops.data.ReplayBuffer(8)
             >>> buffer.add([[0.0]], [1], 2.0, [[1.0]], False, False)
             >>> resumed.load_state_dict(buffer.state_dict())
@@ -107,11 +110,11 @@ class StateCalls(KeyCalls):
 
     def _loading(self, state: Any) -> list[tuple[Any, ...]]:
         """The writes, in place if possible: a graph may hold the tensors, and two may not fit."""
-        words, storage = read_header(state, self._options, self._state), self._storage
+        rng_state, storage = read_header(state, self._options, self._state), self._storage
         if "ring" not in state:
             if storage and self._is_captured():
-                return [*forget(storage.ledger, keys_too=True), (self._state.copy_, words)]
-            return self._becoming(None, lasting_copy(_CPU, words), None, False)
+                return [*forget(storage.ledger, keys_too=True), (self._state.copy_, rng_state)]
+            return self._becoming(None, static_copy(_CPU, rng_state), None, False)
         ours, writes = self._state, []
         if storage is None or not storage.is_like(state["example"]):
             if self._is_captured():
@@ -122,10 +125,10 @@ class StateCalls(KeyCalls):
             device = self.device or state["ring"]["cursors"].device
             nests = map(state["example"].get, ("obs", "action", "extras"))
             storage = self._storage_for(device, *nests)
-            ours = lasting_copy(storage.device, words)
+            ours = static_copy(storage.device, rng_state)
             resumed = self.device is None or self._resumed
             writes = self._becoming(storage, ours, self._calls_for(storage, ours), resumed)
-        return [*restoring(state, storage, self._options), (ours.copy_, words), *writes]
+        return [*restoring(state, storage, self._options), (ours.copy_, rng_state), *writes]
 
     def _is_captured(self) -> bool:
         return self._calls is not None and self._calls.monitor.captured

@@ -27,13 +27,15 @@ _NOT_A_STATE = "state is not the state_dict() of a ReplayBuffer"
 Contents = dict[str, Any]
 
 
-def make_state(options: Options, words: Tensor, contents: Contents, whole: bool) -> dict[str, Any]:
-    """`words` are the random generator and the faults.
+def make_state(
+    options: Options, rng_state: Tensor, contents: Contents, whole: bool
+) -> dict[str, Any]:
+    """`rng_state` holds the random generator, and the record of bad values.
 
     `torch.distributed.checkpoint` loads into a fresh state, which must have the saved keys and
     shapes. It takes a tuple for one value, so all that varies with the steps held is in one.
     """
-    own: dict[str, Any] = {"state": words.detach() if whole else words.clone()}
+    own: dict[str, Any] = {"state": rng_state.detach() if whole else rng_state.clone()}
     own |= contents if whole else {"contents": (contents,)}
     header: dict[str, Any] = {"version": STATE_VERSION, "options": options._asdict()}
     return header | ({rank_key(): own} if rank_key() else own)
@@ -100,10 +102,10 @@ def read_header(state: Any, options: Options, like: Tensor) -> Tensor:
         and isinstance(state.get("stores"), (list, tuple))
     ):
         raise ValueError(_NOT_A_STATE)
-    words = _alike("state", state["state"], like, len(like))
-    if int(words[1]) % TICK:
+    rng_state = _alike("state", state["state"], like, len(like))
+    if int(rng_state[1]) % TICK:
         raise ValueError("the state's random clock is damaged")
-    return words
+    return rng_state
 
 
 def restoring(state: Any, storage: Storage, options: Options) -> Writes:

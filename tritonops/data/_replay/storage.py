@@ -21,7 +21,7 @@ from tritonops._ops.sampling.sum_tree import level_starts
 from tritonops._runtime.internals.dispatch import mark_static
 from tritonops._runtime.internals.trees import pytree
 from tritonops._tensors.foreign import readable
-from tritonops._tensors.lasting import lasting
+from tritonops._tensors.static import static_tensor
 from tritonops.data._fields import Fields, describe, flatten, option_per_field, stack_rows
 from tritonops.data._replay.inputs import Lead, without_envs
 
@@ -234,7 +234,7 @@ def _allocate(layouts: list[Layout]) -> list[Tensor]:
     size = sum(layout.numel * layout.dtype.itemsize for layout in layouts)
     advice = "lower capacity, store a smaller dtype, or use share_next_obs or frame_stack"
     with allocating(what, size, layouts[0].device, advice):
-        return [lasting(layout) for layout in layouts]
+        return [static_tensor(layout) for layout in layouts]
 
 
 def _stack(name: str, shape: tuple[int, ...], frames: int) -> Stack:

@@ -24,7 +24,7 @@ from tritonops._ops.replay.add.kernel import (
 )
 from tritonops._ops.replay.fields import REST, infinity_bits
 from tritonops._ops.replay.priority_kernel import update_kernel
-from tritonops._ops.replay.state import TOTAL, Adding, Ledger, Sizes, sizes_of, stack_fault
+from tritonops._ops.replay.state import TOTAL, AddArguments, Ledger, Sizes, sizes_of, stack_fault
 from tritonops._ops.sampling.sum_tree_kernel import (
     one_program_can_refresh,
     plan_refresh,
@@ -143,7 +143,7 @@ class AppendJob:
     keep: Element | None = None
 
 
-def plan_append(call: Call, args: Adding, fields: Sequence[SharedField]) -> list[Layout]:
+def plan_append(call: Call, args: AddArguments, fields: Sequence[SharedField]) -> list[Layout]:
     """Returns an index of rows for each role."""
     (ledger, state), step, frames = args.ledger_and_state(), args.step, args.frames
     sizes, prioritised = sizes_of(ledger, frames), ledger.tree.numel > 0

@@ -1,4 +1,4 @@
-"""The short cut for drawing and reading steps on the CPU, as `replay/on_cpu.py` is for writing."""
+"""The fast path for drawing and reading steps on the CPU, as `replay/on_cpu.py` is for writing."""
 
 from collections.abc import Sequence
 from functools import cached_property

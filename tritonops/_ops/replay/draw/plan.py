@@ -13,7 +13,15 @@ from tritonops._ops.indexing import ceil_div, power_of_two
 from tritonops._ops.replay.add.plan import LONE_BLOCK, LONE_WARPS, WARPS, plan_totals, pointers
 from tritonops._ops.replay.draw.kernel import draw_kernel, weight_kernel
 from tritonops._ops.replay.draw.runs_kernel import hide_kernel
-from tritonops._ops.replay.state import TOTAL, Drawing, Draws, Ledger, Sizes, sizes_of, upper_levels
+from tritonops._ops.replay.state import (
+    TOTAL,
+    DrawArguments,
+    Draws,
+    Ledger,
+    Sizes,
+    sizes_of,
+    upper_levels,
+)
 from tritonops._ops.sampling.sum_tree_kernel import plan_refresh
 from tritonops._runtime.call import Call, pointer, raw_pointer
 from tritonops._runtime.monitor import host_record
@@ -59,7 +67,7 @@ def _plan_old_sums(call: Call, ledger: Ledger[Layout], sizes: Sizes, newest: int
     return sums
 
 
-def plan_draw(call: Call, outs: Sequence[Layout], args: Drawing) -> None:
+def plan_draw(call: Call, outs: Sequence[Layout], args: DrawArguments) -> None:
     """One launch that draws, and with priorities one that scales weights. `valid` may be absent."""
     out, ledger, state = Draws(*outs), Ledger(*args.ring), args.state
     frames, count, reach, windows, gamma, beta_tensor, beta, across, keys, settings = args.request

@@ -1,4 +1,4 @@
-"""The short cuts for adding many steps on the CPU, where values are read freely."""
+"""The fast paths for adding many steps on the CPU, where values are read freely."""
 
 from functools import partial
 from operator import setitem
@@ -10,8 +10,8 @@ from torch import Tensor
 from tritonops._core.arrays import numpy_view
 from tritonops._core.dtypes import indexable
 from tritonops._ops.replay.extend.reference import (
-    Entered,
-    Kept,
+    KeptSteps,
+    LedgerWrites,
     check_stacks,
     enter,
     in_parts,
@@ -25,7 +25,7 @@ from tritonops._ops.replay.state import (
     OLDEST,
     RUNNING,
     TOTAL,
-    Adding,
+    AddArguments,
     Ledger,
     NotAStackError,
     Sizes,
@@ -38,7 +38,7 @@ from tritonops._runtime.atomic import commit
 _COMPARED_BYTES = 2**18  # at once, so that the flags of their elements stay in the cache
 
 
-def extend(args: Adding) -> None:
+def extend(args: AddArguments) -> None:
     (ledger, _), step, frames = args.ledger_and_state(), args.step, args.frames
     check_flags(step)
     sizes, added = sizes_of(ledger, frames), numpy_view(ledger.cursors)[ADDED]
@@ -53,11 +53,11 @@ def extend(args: Adding) -> None:
     return in_parts(_extend_part, args)
 
 
-def _extend_part(args: Adding) -> None:
+def _extend_part(args: AddArguments) -> None:
     _, stores, values, step, frames, _, _ = args
     (ledger, _), shared = args.ledger_and_state(), shared_fields(args)
     sizes, wanted = sizes_of(ledger, frames), kept_of(step)
-    kept = Kept.of(wanted, sizes.envs)
+    kept = KeptSteps.of(wanted, sizes.envs)
     changed = _changed(ledger, sizes, shared, kept) if frames else None
     entered = enter(ledger, sizes, step, kept, changed)
     writes = _frame_writes(shared, sizes, kept, entered) if frames else []
@@ -68,7 +68,9 @@ def _extend_part(args: Adding) -> None:
     commit(writes + entered.writes)
 
 
-def _in_step(ledger: Ledger[Tensor], sizes: Sizes, args: Adding, times: Tensor | None) -> Writes:
+def _in_step(
+    ledger: Ledger[Tensor], sizes: Sizes, args: AddArguments, times: Tensor | None
+) -> Writes:
     """When all environments are at one step and share nothing, a field is one or two copies.
 
     They keep the same `times`, by default all.
@@ -112,7 +114,7 @@ def _rows_differ(a: Array, b: Array, dtype: torch.dtype) -> Array:
     return found
 
 
-def _check_stacks(args: Adding) -> None:
+def _check_stacks(args: AddArguments) -> None:
     wanted = kept_of(args.step)
     for number, field in enumerate(shared_fields(args)):
         if field.frames > 1:
@@ -122,7 +124,7 @@ def _check_stacks(args: Adding) -> None:
                 raise NotAStackError(number, int(bad.argmax()))
 
 
-def _changed(ledger: Ledger[Tensor], sizes: Sizes, fields: list[Shared], kept: Kept) -> Tensor:
+def _changed(ledger: Ledger[Tensor], sizes: Sizes, fields: list[Shared], kept: KeptSteps) -> Tensor:
     """Neighbours in time are compared where they lie, and only the other steps are gathered."""
     envs, places = sizes.envs, numpy_view(kept.places)
     later, earlier = places[:, 1:], places[:, :-1]
@@ -139,7 +141,9 @@ def _changed(ledger: Ledger[Tensor], sizes: Sizes, fields: list[Shared], kept: K
     return torch.from_numpy(changed)
 
 
-def _frame_writes(fields: list[Shared], sizes: Sizes, kept: Kept, entered: Entered) -> Writes:
+def _frame_writes(
+    fields: list[Shared], sizes: Sizes, kept: KeptSteps, entered: LedgerWrites
+) -> Writes:
     assert entered.starts is not None and entered.held is not None
     held, starts = numpy_view(entered.held), numpy_view(entered.starts)
     restarts = np.ones_like(held)

@@ -23,7 +23,15 @@ from tritonops._ops.replay.extend.links_kernel import (
     join_kernel,
     link_kernel,
 )
-from tritonops._ops.replay.state import KEEP, TOTAL, Adding, Ledger, Sizes, sizes_of, stack_fault
+from tritonops._ops.replay.state import (
+    KEEP,
+    TOTAL,
+    AddArguments,
+    Ledger,
+    Sizes,
+    sizes_of,
+    stack_fault,
+)
 from tritonops._ops.sampling.sum_tree_kernel import plan_refresh
 from tritonops._runtime.call import Call, Pointer, pointer, raw_pointer
 from tritonops._runtime.monitor import host_record
@@ -51,7 +59,7 @@ class Run(NamedTuple):
     first_stride: int  # of a search among the times
 
 
-class Found(NamedTuple):
+class Comparisons(NamedTuple):
     """What comparing observations leaves for each step."""
 
     findings: Pointer
@@ -65,7 +73,7 @@ class Sums(NamedTuple):
     before: Pointer  # the counts of all earlier chunks
 
 
-class Outcome(NamedTuple):
+class EnvironmentTotals(NamedTuple):
     """Of each environment. A step's cost and its lap's shift add up to the FRAME after it."""
 
     kept: Pointer  # steps
@@ -151,10 +159,10 @@ def _comparisons(fields: Sequence[SharedField], run: Run) -> tuple[dict[str, Any
     return {"fields": tuple(compared), "WORDS": Constants(tuple(words))}, tiles
 
 
-def _plan_findings(stages: _Stages, fields: Sequence[SharedField], state: Layout) -> Found:
+def _plan_findings(stages: _Stages, fields: Sequence[SharedField], state: Layout) -> Comparisons:
     run = stages.run
     zeroed, links = stages.scratch(2 * run.length), pointer(stages.scratch(run.length))
-    found = Found(pointer(zeroed), links, pointer(zeroed.select(0, run.length)))
+    found = Comparisons(pointer(zeroed), links, pointer(zeroed.select(0, run.length)))
     blocks = ceil_div(zeroed.numel, CHUNK_AREA)
     stages.launch(clear_kernel, blocks, words=pointer(zeroed), count=zeroed.numel, BLOCK=CHUNK_AREA)
     comparing, tiles = _comparisons(fields, run)
@@ -167,7 +175,7 @@ def _plan_findings(stages: _Stages, fields: Sequence[SharedField], state: Layout
     return found
 
 
-def plan_extend(call: Call, args: Adding, fields: Sequence[SharedField]) -> list[Layout]:
+def plan_extend(call: Call, args: AddArguments, fields: Sequence[SharedField]) -> list[Layout]:
     """As `plan_append`, for a `step` with the dims (time, envs), which `fields` have as one."""
     (ledger, state), step, frames = args.ledger_and_state(), args.step, args.frames
     sizes = sizes_of(ledger, frames)
@@ -175,14 +183,16 @@ def plan_extend(call: Call, args: Adding, fields: Sequence[SharedField]) -> list
     length, envs, chunks, _ = stages.run
     shared, prioritised = frames > 0, ledger.tree.numel > 0
     counted = shared or len(step) > KEEP  # or else a step's rank follows from its time
-    found = _plan_findings(stages, fields, state) if shared else Found(null, null, null)
+    found = _plan_findings(stages, fields, state) if shared else Comparisons(null, null, null)
     sums = Sums(null, null, null)
     if counted:
         parts = stages.scratch(length), stages.scratch(chunks), stages.scratch(chunks, torch.int64)
         sums = Sums(*map(raw_pointer, parts))
         stages.launch(count_kernel, stages.by_chunk, sums=sums, found=found)
-    lines = stages.scratch(len(Outcome._fields), torch.int64)
-    outcome = Outcome(*(pointer(lines.select(0, i)) for i in range(len(Outcome._fields))))
+    lines = stages.scratch(len(EnvironmentTotals._fields), torch.int64)
+    outcome = EnvironmentTotals(
+        *(pointer(lines.select(0, i)) for i in range(len(EnvironmentTotals._fields)))
+    )
     options: dict[str, Any] = {"SHARED": shared, "COUNTED": counted, "loads_first": shared}
     stages.launch(advance_kernel, stages.by_env, outcome=outcome, sums=sums, **options)
 

@@ -16,7 +16,7 @@ from tritonops._ops.replay.reference import Shared, Tensors, differs, put, share
 from tritonops._ops.replay.state import (
     FRAME,
     TRUNCATED,
-    Adding,
+    AddArguments,
     Ledger,
     NotAStackError,
     Sizes,
@@ -30,14 +30,14 @@ _NEVER = 2**62
 _PART_BYTES = 2**25
 
 
-def flat(args: Adding) -> Adding:
+def flat(args: AddArguments) -> AddArguments:
     """With a row for each place."""
     ring, stores, values, step, frames, observations, stacks = args
     values, step = [x.flatten(0, 1) for x in values], [x.flatten(0, 1) for x in step]
-    return Adding(ring, stores, values, step, frames, observations, stacks)
+    return AddArguments(ring, stores, values, step, frames, observations, stacks)
 
 
-def parts(args: Adding) -> Iterator[tuple[int, Adding]]:
+def parts(args: AddArguments) -> Iterator[tuple[int, AddArguments]]:
     """Stretches of time, each with its start. Frames that overlap in memory are then written out a
     part at a time. All parts take the same memory, so if the first finds room, the others do."""
     values, step = args.values, args.step
@@ -49,7 +49,9 @@ def parts(args: Adding) -> Iterator[tuple[int, Adding]]:
         yield start, args
 
 
-def check_stacks(args: Adding, check: Callable[[Adding], None] = reference.check_stacks) -> None:
+def check_stacks(
+    args: AddArguments, check: Callable[[AddArguments], None] = reference.check_stacks
+) -> None:
     for start, part in parts(args) if args.frames > 1 else ():
         try:
             check(flat(part))
@@ -59,27 +61,27 @@ def check_stacks(args: Adding, check: Callable[[Adding], None] = reference.check
             raise NotAStackError(field, env, start + time) from None
 
 
-def in_parts(add: Callable[[Adding], None], args: Adding) -> None:
+def in_parts(add: Callable[[AddArguments], None], args: AddArguments) -> None:
     stretches = list(parts(args))
     with uninterrupted() if len(stretches) > 1 else nullcontext():
         for _, part in stretches:
             add(flat(part))
 
 
-class Kept(NamedTuple):
+class KeptSteps(NamedTuple):
     places: Tensor  # (envs, time): of the steps that are kept, and then 0
     counts: Tensor  # (envs, 1)
 
     @staticmethod
-    def of(kept: Tensor, envs: int) -> "Kept":
+    def of(kept: Tensor, envs: int) -> "KeptSteps":
         place = torch.arange(len(kept), device=kept.device).view(-1, envs).T
         kept = kept.view(-1, envs).T
         rank = kept.cumsum(1)
         places = rank.new_zeros(envs, rank.shape[1] + 1).scatter_(1, rank * kept, place)
-        return Kept(places[:, 1:], rank[:, -1:])
+        return KeptSteps(places[:, 1:], rank[:, -1:])
 
 
-class Entered(NamedTuple):
+class LedgerWrites(NamedTuple):
     """The writes of the ledger, and where the steps' fields go."""
 
     writes: Writes
@@ -87,11 +89,11 @@ class Entered(NamedTuple):
     rows: Tensor
     exists: Tensor
     frame: Tensor  # (envs, 1): the new cursor
-    starts: Tensor | None = None  # as `Kept.places`, with _NEVER past the last
+    starts: Tensor | None = None  # as `KeptSteps.places`, with _NEVER past the last
     held: Tensor | None = None
 
 
-def unlike_stored(ledger: Ledger[Tensor], sizes: Sizes, field: Shared, kept: Kept) -> Tensor:
+def unlike_stored(ledger: Ledger[Tensor], sizes: Sizes, field: Shared, kept: KeptSteps) -> Tensor:
     """Whether each environment's first `obs` differs from the last `next_obs` in the store."""
     frame = ledger.cursors[FRAME]
     env = torch.arange(sizes.envs, device=frame.device)
@@ -115,8 +117,8 @@ def _ends(cost: Tensor, frame: Tensor, sizes: Sizes) -> Tensor:
 
 
 def enter(
-    ledger: Ledger[Tensor], sizes: Sizes, step: Tensors, kept: Kept, changed: Tensor | None
-) -> Entered:
+    ledger: Ledger[Tensor], sizes: Sizes, step: Tensors, kept: KeptSteps, changed: Tensor | None
+) -> LedgerWrites:
     """With shared observations, `changed` says where `obs` is not the `next_obs` before it."""
     cursors, rewards, flags, starts, tree = ledger
     envs, steps, frames, slots, most_dropped, levels = sizes
@@ -165,10 +167,12 @@ def enter(
         writes += sum_tree.refresh_range(tree, levels, 0, levels[1])
     running = running.where(count == 0, flag.gather(1, (count - 1).clamp(min=0)) == 0)
     moved = torch.cat([added, oldest, frame, running, (added - oldest).cumsum(0)], 1).T
-    return Entered([*writes, (cursors.copy_, moved)], places, rows, exists, frame, start, held)
+    return LedgerWrites([*writes, (cursors.copy_, moved)], places, rows, exists, frame, start, held)
 
 
-def _frame_writes(fields: list[Shared], sizes: Sizes, kept: Kept, entered: Entered) -> Writes:
+def _frame_writes(
+    fields: list[Shared], sizes: Sizes, kept: KeptSteps, entered: LedgerWrites
+) -> Writes:
     """Each slot that may have been passed takes its frame from the last step that starts by it."""
     assert entered.starts is not None
     width = min(kept.places.shape[1] * (2 * sizes.frames + 1), sizes.slots)
@@ -186,11 +190,11 @@ def _frame_writes(fields: list[Shared], sizes: Sizes, kept: Kept, entered: Enter
     return writes
 
 
-def extend_part(args: Adding) -> None:
+def extend_part(args: AddArguments) -> None:
     _, stores, values, step, frames, _, _ = args
     (ledger, _), shared, changed = args.ledger_and_state(), shared_fields(args), None
     sizes, (wanted, writes) = sizes_of(ledger, frames), reference.without_faults(args, shared)
-    kept = Kept.of(wanted, sizes.envs)
+    kept = KeptSteps.of(wanted, sizes.envs)
     if frames:
         changed = torch.zeros_like(kept.places, dtype=torch.bool)
         later, earlier = kept.places[:, 1:].reshape(-1), kept.places[:, :-1].reshape(-1)

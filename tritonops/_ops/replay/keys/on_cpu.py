@@ -1,4 +1,4 @@
-"""The short cuts for drawing keys on the CPU, in NumPy."""
+"""The fast paths for drawing keys on the CPU, in NumPy."""
 
 from typing import Any
 

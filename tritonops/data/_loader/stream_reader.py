@@ -9,10 +9,10 @@ from torch import Tensor
 from tritonops._core.checks import whole_number
 from tritonops._ops.read.stream import NEXT_BATCH
 from tritonops._ops.sampling.random import TICK, resolve_seed, stream_key
-from tritonops._ops.sampling.stream import Walk
-from tritonops._runtime.graphs import Lease, keep_for_graph
+from tritonops._ops.sampling.stream import StreamOrder
+from tritonops._runtime.graphs import GraphMemory, keep_for_graph
 from tritonops._runtime.internals.dispatch import mark_static
-from tritonops._tensors.lasting import lasting_copy
+from tritonops._tensors.static import static_copy
 from tritonops.data._loader.epochs import Epochs
 
 _NO_EPOCH = -(2**62)  # keeps a stream's keys apart from those of the loader's epochs
@@ -39,14 +39,14 @@ class _Options(NamedTuple):
     seed: int | None  # if it splits the rows over the ranks
 
 
-class Walker:
-    """It does not hold its loader, which holds it. `words` and `step` are only written in place."""
+class StreamReader:
+    """Its loader holds it, and not the reverse. `rng_state` and `step` only change in place."""
 
     options: _Options
     seed: int
     table: Any
     transform: Any
-    walk: tuple[Any, ...]
+    order: tuple[Any, ...]
     read: Any
     on_gpu: bool
 
@@ -54,17 +54,19 @@ class Walker:
         seed = loader._agreed_seed()
         vars(self).update(_prepared(loader))
         self.seed, step = position or (seed, 0)
-        words = _words_at(loader, StreamPosition(self.seed, step))
-        self.words = lasting_copy(self.table.device, words)
-        self.step = lasting_copy(self.table.device, torch.tensor(step, device="cpu"))
-        self._graphs = WeakSet[Lease]()
+        rng_state = _rng_state_at(loader, StreamPosition(self.seed, step))
+        self.rng_state = static_copy(self.table.device, rng_state)
+        self.step = static_copy(self.table.device, torch.tensor(step, device="cpu"))
+        self._graphs = WeakSet[GraphMemory]()
 
     def position(self) -> StreamPosition:
-        """Waits for the GPU."""
-        return StreamPosition(self.seed, int(self.words[1]) // TICK)
+        """Synchronises with the GPU."""
+        return StreamPosition(self.seed, int(self.rng_state[1]) // TICK)
 
     def keep_for_graph(self, statistics: Any) -> None:
-        used = Lease(self.table, self.transform, self.walk, self.words, self.step, statistics)
+        used = GraphMemory(
+            self.table, self.transform, self.order, self.rng_state, self.step, statistics
+        )
         keep_for_graph(used)
         self._graphs.add(used)
 
@@ -87,7 +89,7 @@ class Walker:
         if new.seed is not None:
             position = position._replace(seed=new.seed)
         return [
-            (self.words.copy_, _words_at(loader, position).to(self.words.device)),
+            (self.rng_state.copy_, _rng_state_at(loader, position).to(self.rng_state.device)),
             (self.step.fill_, position.step),
             (vars(self).update, changes | {"seed": position.seed}),
         ]
@@ -99,7 +101,7 @@ def _options(loader: Epochs) -> _Options:
     return _Options(loader.batch_size, loader.shuffle, loader.transform, *place, split_by)
 
 
-def _words_at(loader: Epochs, position: StreamPosition) -> Tensor:
+def _rng_state_at(loader: Epochs, position: StreamPosition) -> Tensor:
     root, rank = stream_key(position.seed, _NO_EPOCH), loader.rank
     own_rows = loader._shard and loader._sampler is None
     rows_key = stream_key(root, -1 - rank * own_rows)
@@ -107,7 +109,7 @@ def _words_at(loader: Epochs, position: StreamPosition) -> Tensor:
 
 
 def _prepared(loader: Epochs) -> dict[str, Any]:
-    """The attributes of a `Walker` that follow from the loader's options."""
+    """The attributes of a `StreamReader` that follow from the loader's options."""
     sampler = loader._sampler
     if sampler is not None and not hasattr(sampler, "_way"):
         raise ValueError(
@@ -120,9 +122,9 @@ def _prepared(loader: Epochs) -> dict[str, Any]:
                 f"{name} has batches of differing shapes, which the host must know; stream() "
                 "needs ragged=Pad(length=...)"
             )
-    batching, share = loader._batching(), loader._own_share()
-    table = share.table
-    if table.home:
+    batching, rank_data = loader._batching(), loader._own_rank_data()
+    table = rank_data.table
+    if table.upload_to:
         raise ValueError(
             "stream() needs all data on the device, so it excludes resident=False, and on the "
             "CPU a Concat"
@@ -134,10 +136,10 @@ def _prepared(loader: Epochs) -> dict[str, Any]:
                 f"it; move it to {table.device}, or give numbers"
             )
     # A rank that has its own rows passes over all of them.
-    own_rows = share.part is not None and sampler is None
+    own_rows = rank_data.part is not None and sampler is None
     place = (0, 1) if own_rows else (batching.rank, batching.world_size)
     way = "shuffled" if loader.shuffle else "in order" if sampler is None else sampler._way
-    bounds, members, *_ = *share.sampler_tables, None, None
+    bounds, members, *_ = *rank_data.sampler_tables, None, None
     tables, sizes = (bounds, members, table.indices), (len(table), loader.batch_size)
     for tensor in (*table.tensors, *tables):
         if tensor is not None:  # or mode="reduce-overhead" would copy it before each replay
@@ -146,7 +148,7 @@ def _prepared(loader: Epochs) -> dict[str, Any]:
         "options": _options(loader),
         "table": table,
         "transform": loader.transform,
-        "walk": tuple(Walk(*tables, *sizes, way, getattr(sampler, "per_label", 1), *place)),
+        "order": tuple(StreamOrder(*tables, *sizes, way, getattr(sampler, "per_label", 1), *place)),
         "read": NEXT_BATCH.prepared().call,
         "on_gpu": table.device.type == "cuda",
     }

@@ -7,7 +7,7 @@ from tritonops._core.layout import Layout, allocate, dense
 from tritonops._runtime.internals.dispatch import mark_static
 
 
-def lasting(layout: Layout) -> Tensor:
+def static_tensor(layout: Layout) -> Tensor:
     """New memory that can be written in any mode, whichever it is made in."""
     if not torch.is_inference_mode_enabled():
         return allocate(layout)
@@ -15,7 +15,7 @@ def lasting(layout: Layout) -> Tensor:
         return allocate(layout)
 
 
-def lasting_copy(device: torch.device, tensor: Tensor) -> Tensor:
-    copied = lasting(dense(tensor.shape, tensor.dtype, device)).copy_(tensor)
+def static_copy(device: torch.device, tensor: Tensor) -> Tensor:
+    copied = static_tensor(dense(tensor.shape, tensor.dtype, device)).copy_(tensor)
     mark_static(copied)
     return copied

@@ -115,7 +115,7 @@ def _differ(ours: str, theirs: str) -> bool:
 
 
 def sample_checksum(table: Table) -> int:
-    """Of the values in some evenly spaced rows, wherever they lie. Waits for the GPU."""
+    """Of the values in some evenly spaced rows, wherever they lie. Synchronises with the GPU."""
     sums = []
 
     def take(source: Any, rows: Tensor, lengths: Tensor | None = None) -> Tensor:

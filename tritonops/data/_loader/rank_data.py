@@ -14,20 +14,20 @@ from tritonops.data._loader.table import Table
 _SPLIT_EPOCH = -1  # no epoch has this order
 
 
-class Share(NamedTuple):
+class RankData(NamedTuple):
     table: Table
     sampler_tables: list[Tensor]
     part: Tensor | None = None  # on the host: which of the loader's rows `table` has, if not all
     split: tuple[int, int, int] | None = None  # the seed, rank and world size that chose them
 
 
-def make_share(
+def make_rank_data(
     table: Table,
     sampler: object,
     device: torch.device,
     resident: bool,
     split: tuple[Batching, int] | None,
-) -> Share:
+) -> RankData:
     """Move all rows, or with a batching and a seed this rank's part. All ranks split alike."""
     own: np.ndarray | slice = slice(None)
     part = chosen_by = None
@@ -43,4 +43,4 @@ def make_share(
         table = table.subset(part)
     table = table.to(device, resident)
     tables = sampler._tables(own) if isinstance(sampler, DeviceSampler) else []
-    return Share(table, [torch.from_numpy(x).to(table.device) for x in tables], part, chosen_by)
+    return RankData(table, [torch.from_numpy(x).to(table.device) for x in tables], part, chosen_by)
