@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 import simulator
 import tritonops
-from perf import files, report, stopwatch, timing
+from perf import files, report, stopwatch, summary, timing
 from perf.case import Case, Workload, random_data
 from perf.gpu_check import RESTART
 from perf.workloads import WORKLOADS
@@ -269,6 +269,7 @@ def main() -> None:
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--size", choices=["small", "large"], help="only this one of the two")
     parser.add_argument("--first", action="store_true", help="only one workload of each family")
+    parser.add_argument("--summary", action="store_true", help="only the manual's table")
     parser.add_argument("--resume", action="store_true", help="add to the results in --out")
     parser.add_argument("--compiled", type=Path, help="compile only what perf.precompile did there")
     parser.add_argument("--out", type=Path, default=Path("out"))
@@ -284,6 +285,8 @@ def main() -> None:
     resumes = args.resume and saved.exists()
     results = json.loads(saved.read_text()) if resumes else no_results(setting)
     rows = [row for row in first + later if args.size in (None, row.size)]
+    if args.summary:
+        rows = [row for row in rows if row.name in {name for _, name, _ in summary.HEADLINES}]
     results["wanted"] = list(dict.fromkeys(results["wanted"] + [row.name for row in rows]))
     for row in tqdm([row for row in rows if row in first or not args.first], "Benchmarks"):
         cached = not args.compiled or (args.compiled / row.name).exists()

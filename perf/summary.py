@@ -5,24 +5,39 @@ from typing import Any, NamedTuple
 
 from perf.case import markdown
 
+FLATTENING = "DataCollatorWithFlattening"
 # The work in words, its row in the benchmark, and the peers to show.
 HEADLINES = [
-    ("replay add, one environment", "replay-add-one, large", ["Stable-Baselines3"]),
-    ("replay sample(256)", "replay-cartpole, large", ["Stable-Baselines3", "TorchRL"]),
-    ("replay sample(32) of Atari steps", "replay-atari, small", ["Stable-Baselines3", "TorchRL"]),
-    ("a million steps into replay", "replay-extend, large", ["TorchRL", "torch"]),
-    ("prioritised add, sample and update", "replay-prioritised-cycle, large", ["cpprb"]),
     ("an epoch of 60,000 MNIST images", "loader-epoch, large", ["DataLoader", "torch"]),
-    ("crop, flip and cutout of 256 images", "augment-cifar, small", ["torchvision", "torch"]),
-    ("random shift of 256 frame stacks", "augment-shift, small", ["torch"]),
-    ("resizing 8 camera frames", "resize-frames, small", ["torch"]),
+    ("crop, flip and cutout of 256 CIFAR images", "augment-cifar, small", ["torchvision", "torch"]),
+    ("ImageNet's resized crop of 64 photos", "imagenet-photos, large", ["torchvision"]),
+    ("two views with colours, of 8 images", "two-views-antialias, small", ["torchvision"]),
+    ("converting 8 BGRA frames", "frames-bgra, small", ["torch"]),
+    ("letterboxing 2 NV12 frames of 1080p", "nv12-letterbox, small", ["OpenCV"]),
+    ("Mixup of 8 images", "mix, small", ["torch"]),
+    ("an epoch of padded text", "ragged-epoch-32, large", ["DataCollatorWithPadding", "torch"]),
+    ("an epoch of packed text", "ragged-epoch-packs, large", [FLATTENING, "torch"]),
     ("balanced batches of 2,756 labels", "sampler-labels, large", ["MPerClassSampler"]),
     ("distances and mining for 96 rows", "mine-batch, small", ["BatchHardMiner"]),
     ("triplets for 64 MNIST images", "triplets-mnist-10, small", ["torch"]),
-    ("converting 8 camera frames", "frames-bgra, small", ["torch"]),
-    ("a small DenseNet's step", "densenet-step, small", ["torch"]),
+    ("replay add, one environment", "replay-add-one, large", ["Stable-Baselines3"]),
+    ("replay sample(256)", "replay-cartpole, large", ["Stable-Baselines3", "TorchRL", "torch"]),
+    ("replay sample(32) of Atari steps", "replay-atari, small", ["Stable-Baselines3", "TorchRL"]),
+    ("a million steps into replay", "replay-extend, large", ["TorchRL", "torch"]),
+    ("the same with shared observations", "replay-extend-shared, large", ["torch"]),
+    ("prioritised add, sample and update", "replay-prioritised-cycle, large", ["cpprb"]),
+    ("256 steps with hindsight goals", "replay-hindsight, large", ["Stable-Baselines3"]),
+    ("gae of 2,048 steps, 8 environments", "gae-long, small", ["Stable-Baselines3"]),
+    ("gae of 32 steps, 4,096 environments", "gae-wide, small", ["Stable-Baselines3"]),
+    ("argmax of 256 rows of bfloat16 logits", "argmax-logits, large", ["torch"]),
+    ("max_abs of 128 MB", "max-abs-whole, large", ["abs().amax()"]),
+    ("top 50 of 256 rows of logits", "topk-vocabulary, large", ["torch"]),
+    ("quantising 2 MB to fp8", "quantize-1x128, small", ["torch"]),
+    ("stochastic rounding of 4 MB", "cast-stochastic, small", ["torch"]),
     ("concat of 24 maps, 3 MB", "concat-densenet, small", ["torch"]),
+    ("the same, 200 MB", "concat-densenet, large", ["torch"]),
     ("gather of 256 short rows", "gather-16-bytes, small", ["torch"]),
+    ("a small DenseNet's step", "densenet-step, small", ["torch"]),
 ]
 
 

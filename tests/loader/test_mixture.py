@@ -162,3 +162,10 @@ def test_every_row_comes_once_from_every_step(rows, counts):
 def test_what_cannot_resume_on_other_ranks(total, options, message):
     with pytest.raises(ValueError, match=message):
         ranks(4, 40, total, **options)[0].load_state_dict(ranks(2, 40, **options)[0].state_dict())
+
+
+def test_num_samples_is_fixed():
+    sampler = MixtureSampler([1, 1], 8)
+    with pytest.raises(AttributeError, match="num_samples cannot be set"):
+        sampler.num_samples = 40
+    assert sampler.num_samples == 8

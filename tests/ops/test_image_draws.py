@@ -17,6 +17,7 @@ from tests.support import (
 from tests.support.augmenting import draws_of, outcomes
 from tritonops import Augment, Convert
 from tritonops.data import DeviceDataLoader, UniformSampler, WeightedSampler
+from tritonops.nn import InputTensor
 
 
 @pytest.mark.parametrize(
@@ -100,3 +101,11 @@ def test_only_a_share_of_samples_is_recoloured(backend):
     )
     assert 55 < ((batch - images).abs().amax((1, 2, 3)) < 1e-6).sum() < 105
     assert Augment(flip=True) != Augment(flip=1.0)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_backward_says_that_an_augment_has_no_gradient(backend, training):
+    layer = InputTensor(3, augment=Augment(crop=6, flip=True)).train(training)
+    batch = layer(R(3, 8, 8).requires_grad_())
+    with pytest.raises(RuntimeError, match="an Augment has no gradient"):
+        batch.sum().backward()

@@ -17,7 +17,8 @@ class Model(torch.nn.Module):
         halves = tritonops.split(joined, pieces=2, dim=1)
         rows = tritonops.gather_rows([x], index, convert=[self.convert])[0]
         stacked = tritonops.stack([halves[0], halves[1]], 1)
-        return rows, tritonops.max_abs(stacked, (1, 2)), tritonops.batch_argmax(x)
+        ties = tritonops.topk(x.round(), 2, 1).indices
+        return rows, tritonops.max_abs(stacked, (1, 2)), tritonops.batch_argmax(x), ties
 
 
 def inputs(rows):
@@ -42,3 +43,20 @@ def test_onnx(tmp_path, dynamo):
     outs = ReferenceEvaluator(path).run(None, {n: x.cpu().numpy() for n, x in zip(names, args)})
     expected = [out.cpu() for out in Model()(*args)]
     torch.testing.assert_close(list(map(torch.from_numpy, outs)), expected)
+
+
+class MinesAndPads(torch.nn.Module):
+    def forward(self, x, labels, offsets):
+        padded = tritonops.pad_rows(x, offsets, labels, 3, value=-1.5)
+        return *tritonops.mine_triplets(x, labels), *padded
+
+
+@pytest.mark.integration
+def test_onnx_of_mining_and_padding(tmp_path):
+    from onnx.reference import ReferenceEvaluator
+
+    path, names = str(tmp_path / "model.onnx"), ["x", "labels", "offsets"]
+    args = torch.randn(5, 5), torch.tensor([0, 1, 0, 1, 1]), torch.tensor([0, 1, 5])
+    torch.onnx.export(MinesAndPads().eval(), args, path, input_names=names)
+    outs = ReferenceEvaluator(path).run(None, {n: x.numpy() for n, x in zip(names, args)})
+    torch.testing.assert_close(list(map(torch.from_numpy, outs)), list(MinesAndPads()(*args)))

@@ -80,8 +80,9 @@ class Recorder:
     def record(self, proceed: Function, *args: Any) -> Any:
         """For any call."""
         if self._writes:
+            name = "this call" if self._name.startswith("_") else self._name
             raise RuntimeError(
-                f"{self._name} works in place and has no gradient, but an argument requires grad; "
+                f"{name} works in place and has no gradient, but an argument requires grad; "
                 "detach it, or use torch.no_grad()"
             )
         if self.gradient is None:

@@ -40,6 +40,10 @@ OPERATORS: dict[str, "Operator"] = {}
 DTENSOR_RULES: dict[str, Function] = {}
 
 
+def exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
 class Operator(Operation):
     """A `torch.library` operator. Its functions all get the schema's arguments, in their order.
 
@@ -129,8 +133,7 @@ class Operator(Operation):
             for tensor in tensors_in(args):  # torch reads a lazy view before the operator gets it
                 if type(tensor) is Tensor and (tensor.is_conj() or tensor.is_neg()):
                     check_storage("a conjugated or negated view", tensor)
-            onnx = "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
-            if onnx and self.plans and not self._written:  # ONNX knows torch's operators
+            if exporting_to_onnx() and self.plans and not self._written:  # it knows torch's ops
                 return self._reference(*args)
         try:  # the handler also makes Dynamo run a call eagerly if it cannot trace it
             return self._op(*args)

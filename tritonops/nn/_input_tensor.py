@@ -124,7 +124,10 @@ class InputTensor(torch.nn.Module):
             keep_for_graph((generator, statistics))
             self._captured = True
         text = encode_recipes([convert], [self.augment])
-        batch = self._calls.call(tensors, dims, text, statistics, generator, planes)
+        read = generator
+        if generator is not None and any(x.requires_grad for x in tensors):
+            read = generator.clone()  # or backward would fail on its version, and hide the cause
+        batch = self._calls.call(tensors, dims, text, statistics, read, planes)
         if generator is not None:
             generator[1:].add_(TICK)
         return batch

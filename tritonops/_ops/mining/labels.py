@@ -95,7 +95,8 @@ class Tags(NamedTuple):
         if self.ids is not None:
             positive &= _as_int64(self.ids)[:, None] != _as_int64(self.candidate_ids)
         elif self.own_batch:
-            positive.diagonal(self.diagonal).fill_(False)
+            rows, columns = (torch.arange(n, device=tile.device) for n in tile.shape)
+            positive = positive & (rows[:, None] + self.diagonal != columns)
         return positive, negative
 
     def for_kernel(self) -> tuple["TagSpec", "TagVectors"]:

@@ -15,6 +15,7 @@ from tritonops._core.layout import Layout, dense
 from tritonops._ops.copy.row_index import select_rows
 from tritonops._ops.images.recipe import Recipe
 from tritonops._ops.images.reference import apply_recipe, zeroed
+from tritonops._runtime.library import exporting_to_onnx
 
 _FOR_IMAGES = ("channels", "flip_rows", "memory_format", "size", "pixel_format")
 
@@ -45,6 +46,8 @@ def read_steps(values: Tensor, at: Tensor, mask: Tensor | None, recipe: Recipe, 
     batch = batch.view(*at.shape, *batch.shape[1:])
     if mask is not None:
         outside = ~mask.view(*mask.shape, *ones)
+        if exporting_to_onnx():  # it cannot view floats as bits
+            return batch.masked_fill(outside, _number(pad))
         batch.view(BITS[batch.itemsize]).masked_fill_(outside, padding_bits(pad, batch.dtype))
     return batch
 
@@ -57,10 +60,14 @@ def spans_of(offsets: Any) -> Any:
     return offsets.as_strided(shape, offsets.stride() * 2)
 
 
+def _number(text: str) -> float:
+    return (int(text) if text.lstrip("-").isdigit() else float(text)) + 0
+
+
 @lru_cache(maxsize=256)
 def padding_bits(text: str, dtype: torch.dtype, name: str = "values") -> int:
     """The integer whose bits are those of the pad value in `dtype`. A float may be rounded."""
-    value = (int(text) if text.lstrip("-").isdigit() else float(text)) + 0
+    value = _number(text)
     family, size = ELEMENTS[dtype].family, dtype.itemsize
     if family == "fp8" or dtype == torch.complex32:  # NumPy has neither
         fits = value == 0 and dtype != torch.float8_e8m0fnu

@@ -10,7 +10,7 @@ from tritonops._core.layout import Layout, dense
 from tritonops._ops.topk.plan import MOST_K, plan_topk
 from tritonops._runtime.autograd import Gradient
 from tritonops._runtime.call import Call
-from tritonops._runtime.library import Operator, batch_first
+from tritonops._runtime.library import Operator, batch_first, exporting_to_onnx
 
 DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 DTYPES |= {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -22,7 +22,7 @@ def topk(
     """Like `torch.topk`, but stable: of equal values the lowest index comes first. Differentiable.
 
     Args:
-        x: A tensor of floats or integers. NaN counts as the largest value.
+        x: Floats of 16 bits or more, signed integers or uint8. NaN counts as the largest value.
         k: The number of values to take. Above 1,024, torch's stable sort does the work.
         dim: The dim to take them along.
         largest: Whether to take the largest values, or the smallest.
@@ -35,12 +35,13 @@ def topk(
         >>> tritonops.topk(torch.tensor([3.0, 9.0, 3.0, 9.0]), 3).indices
         tensor([1, 3, 0])
     """
-    return torch.return_types.topk(_topk(x, k, dim, largest))
+    results = _topk(x, k, dim, largest)
+    return torch.return_types.topk((results[0], results[1]))  # torch.fx cannot unpack it
 
 
 def _results(x: Layout, k: int, dim: int, largest: bool) -> tuple[Layout, ...]:
     if x.dtype not in DTYPES:
-        raise TypeError(f"x is {x.dtype}; give floats of 16 bits or more, or signed integers")
+        raise TypeError(f"x is {x.dtype}; give floats of 16 bits or more, signed integers or uint8")
     dim, shape = wrap_dim(dim, len(x.shape)), list(x.shape)
     if (size := shape[dim] if shape else 1) < k or k < 0:
         raise RuntimeError(f"selected index k out of range: k is {k}, and dim {dim} has {size}")
@@ -49,6 +50,8 @@ def _results(x: Layout, k: int, dim: int, largest: bool) -> tuple[Layout, ...]:
 
 
 def _reference(x: Tensor, k: int, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
+    if exporting_to_onnx():  # it has no stable sort, but its TopK is stable
+        return x.topk(k, dim, largest)
     indices = x.argsort(dim=dim, descending=largest, stable=True)
     indices = indices.narrow(dim, 0, k).clone() if x.dim() else indices
     return x.gather(dim, indices), indices

@@ -39,7 +39,7 @@ class _Default(int):
     """An argument that was left out."""
 
 
-_ONE = _Default(1)
+_DEFAULT_1 = _Default(1)
 
 
 class DeviceDataLoader(Options):
@@ -106,7 +106,7 @@ class DeviceDataLoader(Options):
     def __init__(
         self,
         data: Any,
-        batch_size: int = _ONE,
+        batch_size: int = _DEFAULT_1,
         shuffle: bool = False,
         *,
         drop_last: bool = False,
@@ -124,7 +124,7 @@ class DeviceDataLoader(Options):
         resident: bool = True,
         prefetch: int = 2,
     ) -> None:
-        if batch_size is _ONE and isinstance(sampler, LengthSampler):
+        if batch_size is _DEFAULT_1 and isinstance(sampler, LengthSampler):
             batch_size = sampler._max_tokens or 1
         options = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last}
         for name, value in (options | {"transform": transform, "prefetch": prefetch}).items():
@@ -164,7 +164,7 @@ class DeviceDataLoader(Options):
     def from_dataset(
         cls,
         dataset: Any,
-        batch_size: int = _ONE,
+        batch_size: int = _DEFAULT_1,
         shuffle: bool = False,
         *,
         progress: bool = True,

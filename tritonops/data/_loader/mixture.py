@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from tritonops._core.checks import whole_number
 from tritonops._ops.sampling.mixture import draw_mixed_, parts_table
 from tritonops._ops.sampling.random import stream_key
 from tritonops.data._loader.batching import Batching
@@ -32,10 +33,14 @@ class MixtureSampler(DeviceSampler):
     """
 
     _way = "mixture"
+    num_samples: int | None
     _members: Array | None = None  # with `indices`: the rows in the order of their parts
 
     def __init__(self, weights: Any, num_samples: int | None = None) -> None:
-        self._weights, self._sizes, self.num_samples = read_weights(weights), [0], num_samples
+        self._weights, self._sizes = read_weights(weights), [0]
+        if num_samples is not None:
+            num_samples = whole_number("num_samples", num_samples, 1)
+        vars(self)["num_samples"] = num_samples  # fixed, since it decides where each epoch starts
 
     def _for(self, table: Table, shard: bool) -> "MixtureSampler":
         if shard:

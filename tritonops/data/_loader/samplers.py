@@ -35,8 +35,8 @@ class DeviceSampler(ABC):
     _way: str  # of a stream's `StreamOrder`, if it can serve one
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "num_samples" and (way := getattr(self, "_way", "")) not in ("", "by label"):
-            value = None if value is None and way == "mixture" else whole_number(name, value, 1)
+        if name == "num_samples" and getattr(self, "_way", "") in ("uniform", "weighted"):
+            value = whole_number(name, value, 1)
         elif name in _ONLY_AT_FIRST:
             raise AttributeError(
                 f"{name} cannot be set on a {type(self).__name__}; make a new sampler, and a new "
