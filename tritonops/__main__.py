@@ -1,4 +1,4 @@
-"""`python -m tritonops`: the versions in use, and each kernel family checked on this hardware."""
+"""`python -m tritonops`: the versions in use, and the main kernels checked on this hardware."""
 
 import argparse
 import platform

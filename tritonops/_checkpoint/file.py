@@ -46,9 +46,9 @@ def save(obj: Any, path: str | os.PathLike[str]) -> None:
     | anything with `state_dict()` | that state, with a module's `_metadata` |
 
     A key is any plain value, or a tuple of them. Sparse, nested, quantised, meta and distributed
-    tensors are refused. Overlapping views, such as sliding windows, are stored once and load as
-    views. A module's tied weights are each stored whole, and without `into` they load as separate
-    tensors.
+    tensors are refused, as are freed or shrunk storages. Overlapping views, such as sliding
+    windows, are stored once and load as views. A module's tied weights are each stored whole, and
+    without `into` they load as separate tensors.
 
     Args:
         obj: The value to save.
@@ -107,8 +107,9 @@ def load(
             optimizer's dtype cannot hold (torch casts them); renamed parameters (matched by
             position); the options of another kind of optimizer or scheduler; and values for objects
             that `save` refuses, such as a `deque` (which are replaced).
-        mmap: Map the file instead of reading it, for new CPU tensors. The file must then stay
-            unchanged. Writes to the tensors do not reach it.
+        mmap: Map the file for new CPU tensors, which are then read as they are used. The file must
+            stay unchanged, and writes to the tensors do not reach it. Otherwise the result does not
+            depend on the file.
 
     Returns:
         `into` if it was given, and otherwise the saved value. Another program's file gives a dict

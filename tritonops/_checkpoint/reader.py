@@ -1,6 +1,6 @@
 """Reading a safetensors file: its header at once, and each tensor when its place is known.
 
-The file is read and never mapped. A mapped file ends the process if it is cut short meanwhile, and
+The file is mapped only for `mmap=True`. A mapped file ends the process if it is cut short, and
 holds its tensors at addresses that need not be aligned.
 """
 

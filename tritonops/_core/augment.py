@@ -40,8 +40,8 @@ class Augment:
     `Convert(layout="HWC")`. Without a `Convert` the dtype is kept. All channels and frames of a
     sample share one draw, which is the same on every backend and device. There is no gradient.
 
-    The colour options need uint8 or floats, with one channel or three in RGB order. They do not
-    recolour the `fill`.
+    The colour options need uint8 or floats, with one channel or three in RGB order. They act along
+    the Convert's `channel_dim`, and do not recolour its `fill`.
 
     Args:
         crop: The side or the `(height, width)` of a random window, or None for the whole image. A

@@ -104,9 +104,10 @@ class Convert:
             error. Integer types other than uint8 can only be resized with `"nearest"`.
         scale: One factor for all values. It is read once, even from a tensor.
         mean: A number, or one for each channel of the result: up to 256 in a list or an array, or
-            any number in a tensor. A tensor is read at each call and gets no gradient; keep it on
-            the data's device, or it is uploaded each time. A shape with kept dims, such as
-            `(1, 8)`, sets `channel_dim`. A table row such as `frame.mean()` is matched to the
+            any number in a tensor. A list or array is read once. A tensor is read at each call and
+            gets no gradient; keep it on the data's device, or it is uploaded each time. A shape
+            with kept dims, such as `(1, 8)`, sets `channel_dim`; with `"HWC"`, `(3, 1, 1)` and
+            `(1, 1, 3)` both name the channels. A table row such as `frame.mean()` is matched to the
             columns by name.
         std: The divisor, given like `mean`.
         layout: The layout of the input. `"HWC"` moves the last axis to third from last, and `"CHW"`

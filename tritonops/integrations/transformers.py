@@ -21,12 +21,12 @@ class CausalLM:
     """A loader `transform` that turns a batch of tokens into the arguments of `model(**batch)`.
 
     The loader's data is one field of tokens, or a dict with `"input_ids"`. Labels are -100 on
-    padding and on each row's first token. These optional fields mask more; other fields pass
-    through.
+    padding and on each row's first token. The optional fields below mask more. Any other field
+    with `mask` in its name is refused, and the rest pass through.
 
     | field | labels are also -100 |
     |---|---|
-    | `completion_mask`, `assistant_masks` | where it is 0 |
+    | `completion_mask`, `assistant_masks`, `attention_mask` | where it is 0 |
     | `labels` | where they already are |
     | `prompt_lengths`, one for each padded row | on that many tokens from the start |
 

@@ -78,21 +78,24 @@ class DataSequence(SequenceState):
     """Turns a labelled batch into pairs, triplets or longer tuples, using a cache of recent rows.
 
     In training mode each call first inserts the batch, evicting each label's oldest items. In
-    `eval()` nothing is inserted, and training's random state is left alone. A positive is uniform
-    over the label's cached items other than the anchor. A negative is uniform over the other labels
-    that hold items, and then over that label's items. Every call draws afresh, CUDA graph replays
-    included. Its cost does not grow with `num_labels`, nor, without ids, with `cache_size`.
+    `eval()` nothing is inserted, and training's random state is left alone; its draws follow a
+    counter that is not saved. A positive is uniform over the label's cached items other than the
+    anchor. A negative is uniform over the other labels that hold items, and then over that label's
+    items. Every call draws afresh, CUDA graph replays included. Its cost does not grow with
+    `num_labels`, nor, without ids, with `cache_size`.
 
     Calls, `reset()`, `.to()` and `load_state_dict()` are atomic. `.half()` casts a floating cache.
     `k`, `label_start`, `balance_matches` and `output_labels` can be set later, unless a CUDA graph
-    holds the layer.
+    holds the layer; setting another option raises `AttributeError`.
 
     Args:
-        k: 0 makes pairs. From 1 to 1,024, slot 1 is a positive and the next `k` are negatives.
-        cache_size: The number of items kept for each label.
+        k: 0 makes pairs. From 1 to 1,024, slot 1 is a positive and the next `k` are independent
+            negatives.
+        cache_size: The number of items kept for each label. The cache holds
+            `num_labels * cache_size` items, on one device.
         num_labels: The number of labels, which lets the layer compile whole and be captured. With
-            None each call synchronises with the GPU, and the cache grows by at least a quarter at a
-            time.
+            None each call synchronises with the GPU, and the cache grows to the highest label seen,
+            by at least a quarter at a time.
         label_start: The lowest label.
         balance_matches: For pairs. True, the default, gives even rows a positive and odd rows a
             negative. False gives only negatives.
@@ -148,8 +151,9 @@ class DataSequence(SequenceState):
             labels: N integers from `label_start` up, in any real dtype.
             ids: N integers that identify the items, for at most 65,536 rows. A positive then never
                 has the anchor's id. A label holds each id once, with its latest data and its
-                original age; within a batch the first such row is cached. Ids take 8 bytes an item.
-                Give them on every call or on none, also after `reset()`.
+                original age; within a batch the first such row is cached. One id under two labels
+                is two items. Ids take 8 bytes an item. Give them on every call or on none, also
+                after `reset()`.
 
         Returns:
             `Sequences`, which never require grad.

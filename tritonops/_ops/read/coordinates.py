@@ -76,9 +76,9 @@ class Boxes(_Given):
 
     Its batches are float32 `Padded`. Boxes are clipped to the picture and keep their order, so a
     `Ragged` of classes lines up. `mask` is false for those that have left the picture, which
-    `lengths` still counts. Reflected padding has no boxes. With several views, give the field the
-    `Augment` of its image. `save` stores it as a `Ragged`: restore it with `Boxes(Ragged(**saved),
-    format)`.
+    `lengths` still counts. Reflected padding has no boxes. A stream needs `ragged=Pad(length=...)`.
+    With several views, give the field the `Augment` of its image. `save` stores it as a `Ragged`:
+    restore it with `Boxes(Ragged(**saved), format)`.
 
     Args:
         rows: For each image, an array or list of shape `(n, 4)` in its pixels. Further columns pass

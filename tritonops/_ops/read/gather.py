@@ -35,7 +35,7 @@ Tensors = list[Tensor]
 def gather_rows(
     fields: Sequence[Tensor], index: Any, *, convert: Sequence[Convert | None] | None = None
 ) -> list[Tensor]:
-    """`[field[index] for field in fields]` in one launch. Differentiable.
+    """`[field[index] for field in fields]`, in one launch per 64 fields. Differentiable.
 
     Args:
         fields: A list of tensors on one device, indexed along their first dim.

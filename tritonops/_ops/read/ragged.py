@@ -101,8 +101,8 @@ class Ragged:
         """A field with one row per step, which holds the steps at the given offsets from that step.
 
         It copies no values, and takes 12 bytes per step. `Convert` and `Augment` treat each step as
-        a sample, and the steps of a row share one draw. With `resident=False`, all steps between
-        the least and the greatest offset are uploaded.
+        a sample, and the steps of a row share one draw. With `resident=False`, up to two steps are
+        uploaded per offset.
 
         Args:
             offsets: Up to 2^20 integers, such as `range(16)` for a chunk of actions.
@@ -123,8 +123,8 @@ class Ragged:
         """A field whose rows are packs of `length` steps, each made of several of these rows.
 
         The layout is computed once from the lengths, so every epoch has the same packs, and fields
-        with equal lengths and parts line up. Empty rows are left out. It copies no values, and
-        takes 16 bytes per row and up to 24 per pack.
+        that belong together must have the same lengths and `Concat` parts. Empty rows are left out.
+        It copies no values, and takes 16 bytes per row and up to 24 per pack.
 
         Args:
             length: The number of steps in a pack.

@@ -37,9 +37,9 @@ def retrieval_metrics(
 ) -> dict[str, Tensor]:
     """Recall@k, MRR, R-precision, MAP and MAP@R, in bounded memory. No gradient.
 
-    A match is a candidate with the query's label, and R is the number of matches. Queries without a
-    match are left out; if all are, every metric is NaN. A match whose distance is not finite is
-    never found.
+    Candidates are ranked by the rules of `nearest`. A match is a candidate with the query's label,
+    and R is the number of matches. Queries without a match are left out; if all are, every metric
+    is NaN. A match whose distance is not finite is never found.
 
     `queries`, `candidates`, `metric` and `progress` are as in `nearest`. `labels`,
     `candidate_labels`, `ids`, `candidate_ids` and `ignore_label` are as in `mine_triplets`. A

@@ -28,7 +28,8 @@ class LengthSampler(DeviceSampler):
     """Yields each row once per epoch, in shuffled batches of rows of similar length.
 
     The batches differ between epochs, but their number does not. All ranks get equally many, of
-    similar size at each step. A new `batch_size` in mid-epoch restarts that epoch.
+    similar size at each step. After a new `batch_size` in mid-epoch, a resumed run starts that
+    epoch again.
 
     Args:
         lengths: One for each of the loader's rows, such as `Ragged.lengths`. Count special tokens,

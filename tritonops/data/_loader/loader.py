@@ -50,9 +50,9 @@ class DeviceDataLoader(Options):
     interrupted changes nothing. Each batch is read on the current CUDA stream.
 
     Some options can be set later. `transform` takes effect at once; `batch_size`, `drop_last`,
-    `seed`, `prefetch` and a sampler's `num_samples` from the next iteration; and `shuffle`, `rank`
-    and `world_size` only between epochs. For the others, make a new loader, which does not copy
-    data that is already on the device.
+    `seed`, `prefetch` and the `num_samples` of a uniform or weighted sampler from the next
+    iteration; and `shuffle`, `rank` and `world_size` only between epochs. Setting any other raises
+    `AttributeError`: make a new loader, which does not copy data that is already on the device.
 
     Args:
         data: A tensor, array, table or column with one row per sample, or a field such as `Ragged`;
@@ -60,8 +60,8 @@ class DeviceDataLoader(Options):
             those, or a `Subset` of either. A list is a list of fields: for samples use
             `from_dataset`. A list of five or more similar arrays is refused as ambiguous, so give a
             tuple.
-        batch_size: The batch size of one rank. If it is omitted, a `LengthSampler`'s `max_tokens`
-            alone limits a batch.
+        batch_size: The batch size of one rank. If it is omitted it is 1, but a `LengthSampler` then
+            fills its `max_tokens`.
         shuffle: Whether each epoch has a new random order.
         drop_last: Whether to drop the rows that do not fill a batch.
         device: Where the data moves, once, in its own dtype. Data that is already there is not
@@ -77,9 +77,10 @@ class DeviceDataLoader(Options):
         indices: Use only these rows; they may repeat or be negative. A sampler's weights, labels
             and rows then refer to this subset. Only the subset moves to the device, unless the
             whole is smaller. A 0 or 1 for every row is refused as a likely mask: give
-            `np.flatnonzero(mask)`, or for real row numbers `rows - len(data)`.
-        sampler: Chooses the rows instead of `shuffle`: one of those in `tritonops.data`, or any
-            finite iterable of this rank's row numbers, such as a torch `Sampler`.
+            `np.flatnonzero(mask)`. If they really are row numbers, count them from the end:
+            `rows - len(data)`.
+        sampler: Chooses the rows, and excludes `shuffle=True`. One of those in `tritonops.data`, or
+            any finite iterable of this rank's row numbers, such as a torch `Sampler`.
         augment: `Augment`s in the structure of `data`. Their draws depend on the seed, the epoch,
             the rank and the sample's position, so a resumed run repeats them.
         shard: Whether each rank moves only its own part of the rows to `device`. The seed fixes the

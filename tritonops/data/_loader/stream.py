@@ -95,7 +95,7 @@ class Stream:
         """Restore the position. It is written in place, so a captured graph continues from there.
 
         Args:
-            state: From a stream with the same fields, `shuffle`, `sampler`, `shard` and
+            state: From a stream with the same fields, `indices`, `shuffle`, `sampler`, `shard` and
                 `batch_size * world_size`. Its seed replaces this stream's; with `shard` the two
                 must be equal.
         """

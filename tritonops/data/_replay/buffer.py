@@ -31,10 +31,10 @@ _NESTS = ("obs", "next_obs", "action", "extras")
 class ReplayBuffer(StateCalls):
     """Stores the latest steps of each environment on one device, and samples them there.
 
-    The first step fixes all shapes and dtypes, and allocates all memory. After it no call
-    synchronises with the GPU unless it says so. A call that fails or is interrupted changes
-    nothing. `len(buffer)` is the number of steps held, and synchronises. Only `n_step` and `gamma`
-    can be set later.
+    The first step fixes all shapes and dtypes, and allocates all memory. After it no call waits for
+    the GPU's queued work unless it says so. A call that fails or is interrupted changes nothing.
+    `len(buffer)` is the number of steps held, and synchronises. Only `n_step` and `gamma` can be
+    set later.
 
     Args:
         capacity: The most steps held, up to 2^31 - 1. Each environment keeps
@@ -48,7 +48,7 @@ class ReplayBuffer(StateCalls):
         frame_stack: The number of frames in each field of `obs`, which are then stored once. They
             lie along the first axis, oldest first, and slide by one per step; 3 colour frames may
             be `(9, 84, 84)`. A dict such as `{"pixels": 3}` or a tuple names the fields that are
-            stacks.
+            stacks; the others are stored once per step.
         priority_alpha: From 0 to 4. Turns on proportional prioritised replay.
         convert: A `Convert`, or several in the structure of `obs`, for sampled observations. The
             frames of a stack are its channels. A table row as `mean` must have the columns' order.
@@ -146,7 +146,8 @@ class ReplayBuffer(StateCalls):
         """Store one step of each environment. All values have the leading dim `num_envs`.
 
         Values are cast to the stored dtype if that is floating, or an integer type that holds all
-        values of theirs. Host arrays go to a GPU in one transfer, and can be reused on return.
+        values of theirs. Host arrays go to a GPU together, in transfers of up to 4 MiB; a larger
+        array waits for its own. They can be reused on return.
 
         Args:
             obs: A tensor or array, or a dict or tuple of them. A list of `num_envs` similar arrays
@@ -154,8 +155,10 @@ class ReplayBuffer(StateCalls):
                 table.
             action: Given like `obs`.
             reward: One number for each environment, stored as float32.
-            next_obs: The observation that the step led to, before any reset. Given like `obs`.
-            terminated: One flag for each environment, in any real dtype. A probability is refused.
+            next_obs: The observation that the step led to, before any reset. Given like `obs`; a
+                table may have its own column names.
+            terminated: One flag for each environment, in any real dtype; nonzero is true. A
+                probability is refused.
             truncated: Given like `terminated`.
             keep: False for the environments to skip.
             extras: A dict of further fields.
@@ -199,8 +202,8 @@ class ReplayBuffer(StateCalls):
         in `add`, with the leading dims `(T, num_envs)`. With one environment, a `reward` of shape
         `(T,)` means that all fields omit the second dim. A list of T similar arrays is stacked.
 
-        Arrays go to a GPU whole, through pinned memory, so give a large recording in parts of about
-        a gigabyte. Episodes continue from one call to the next.
+        Arrays go to a GPU whole, and views are made dense on the way, so give a large recording in
+        parts of about a gigabyte. Episodes continue from one call to the next.
 
         Examples:
             >>> buffer = tritonops.data.ReplayBuffer(100, share_next_obs=True)

@@ -92,7 +92,8 @@ class KeyCalls:
 
         By default a window starts where `sample` would, and is zero past its episode's end or the
         newest step. With `whole` or `across_episodes`, only full windows are drawn: uniformly, or
-        by their first step's priority. It is then an error if the buffer has no such window.
+        by their first step's priority. It is then an error if the buffer has no such window, or
+        `length` exceeds `capacity // num_envs`.
 
         Args:
             batch_size: The number of windows.

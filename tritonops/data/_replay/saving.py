@@ -66,8 +66,8 @@ class StateCalls(KeyCalls):
     def state_dict(self, *, whole: bool = False) -> dict[str, Any]:
         """A snapshot of the steps, priorities and random state. Synchronises with the GPU.
 
-        The steps held are copied to host memory. `tritonops.save(buffer, path)` needs no such copy,
-        and `load(path, into=buffer.state_dict())` loads the buffer itself.
+        The steps' fields are copied to host memory; rewards, flags and priorities are copied on the
+        device. `tritonops.load(path, into=buffer.state_dict())` loads the buffer itself.
 
         Args:
             whole: Return the buffer's own tensors, as a module does, without copying or
@@ -92,9 +92,9 @@ class StateCalls(KeyCalls):
 
         Args:
             state: From a buffer of any rank with the same `num_envs`, sharing and `priority_alpha`.
-                Its capacity may be smaller: keys stay valid, and prioritised draws then agree only
-                in distribution. An inconsistent state is refused, as is one with other fields after
-                a capture.
+                `n_step`, `gamma`, `convert` and `augment` may differ. Its capacity may be smaller:
+                keys stay valid, and prioritised draws then agree only in distribution. An
+                inconsistent state is refused, as is one with other fields after a capture.
 
         Examples:
             >>> buffer, resumed = tritonops.data.ReplayBuffer(8), tritonops.data.ReplayBuffer(8)
