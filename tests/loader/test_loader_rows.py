@@ -313,3 +313,19 @@ def test_rows_move_in_chunks():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_pandas_labels_are_not_taken_for_row_numbers(on_torch):
+    frame = pytest.importorskip("pandas").DataFrame({"a": [10.0, 20, 30]}, index=[2, 0, 1])
+    chosen, plain = frame[frame.a > 25].index, frame.reset_index(drop=True)
+    with pytest.raises(ValueError, match=r"labels of data\['x'\] are not its row numbers"):
+        DeviceDataLoader({"x": frame}, indices=chosen)
+    for data, rows in ((frame, frame.index.get_indexer(chosen)), (plain, plain.index[2:])):
+        assert next(iter(DeviceDataLoader(data, indices=rows))).item() == 30
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.uint8, torch.int32])
+def test_labels_widen_exactly(backend, dtype):
+    labels = torch.tensor([0, 1, -3, 2**24 + 1], device=DEVICE).to(dtype)
+    (batch,) = DeviceDataLoader(labels, 4, convert=tritonops.Convert(torch.int64))
+    assert batch.dtype == torch.int64 and batch.tolist() == labels.long().tolist()

@@ -120,6 +120,8 @@ class _Encoder:
                 self._count(len(value))
                 is_key |= isinstance(value, (set, frozenset))
                 return [tag, *(self.node(x, (*trail, i), is_key) for i, x in enumerate(value))]
+        if isinstance(value, torch.Generator):
+            raise TypeError(f"{spell('obj', trail)} is a Generator; give its get_state()")
         raise TypeError(
             f"{spell('obj', trail)} is a {type(value).__name__}; give tensors, arrays, numbers, "
             "strings, bytes, None, objects with state_dict(), or dicts, lists and tuples of them"

@@ -286,7 +286,8 @@ def _matrix(names: Any, columns: Any) -> np.ndarray:
             or array.ndim != 1
             or not (numbers or array.dtype.kind in "biufc")
         ):
-            raise ValueError(f"its column {name!r} is not one number a row; give a dict of columns")
+            advice = "give a dict of columns, and encode or drop any text, as by .cat.codes"
+            raise ValueError(f"its column {name!r} is not one number a row; {advice}")
         arrays.append(array)
     matrix = np.stack([x.astype(float) if x.dtype == object else x for x in arrays], 1)
     for name, array, held in zip(names, arrays, matrix.T):

@@ -49,7 +49,9 @@ def _floats(name: str, value: Any) -> tuple[float, ...]:
 def _check_values(name: str, values: Sequence[float]) -> None:
     for i, value in enumerate(values):
         if not isfinite(value) or (name == "std" and value == 0):
-            rule = "cannot be zero" if value == 0 else "must be finite"
+            rule = (
+                "cannot be zero; give 1 for a constant column" if value == 0 else "must be finite"
+            )
             raise ValueError(f"{name}{f'[{i}]' * (len(values) > 1)} is {value}; it {rule}")
 
 
@@ -111,7 +113,8 @@ class Convert:
             columns by name.
         std: The divisor, given like `mean`.
         layout: The layout of the input. `"HWC"` moves the last axis to third from last, and `"CHW"`
-            moves nothing. None is like `"CHW"`, but refuses samples that look channels-last.
+            moves nothing. None is like `"CHW"`, but with `size`, `channels`, `flip_rows` or an
+            `Augment` it refuses samples that look channels-last.
         channels: The input channel of each output channel: `(2, 1, 0)` turns BGRA into RGB.
         flip_rows: Reverses the rows, for bottom-up frames.
         memory_format: The memory format of the batch.
@@ -125,8 +128,8 @@ class Convert:
             three.
         interpolation: For `size` and an Augment's `scale`. `"bilinear"` and `"antialias"` are
             `F.interpolate(mode="bilinear")` without and with `antialias`; use the second to shrink
-            by more than 2. `"bicubic"` antialiases too, and floats can overshoot where PIL clamps.
-            `"nearest"` is `"nearest-exact"`, for masks and depth.
+            by more than 2. `"bicubic"` antialiases too, and differs from PIL, which clamps each
+            pass, at sharp edges. `"nearest"` is `"nearest-exact"`, for masks and depth.
         fill: The value outside the image, before normalising, in a letterbox or an Augment's
             window.
         pixel_format: `"nv12"` or `"i420"` for bytes of shape `(3 * H // 2, W)`, or `"yuyv"` for

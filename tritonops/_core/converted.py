@@ -34,7 +34,7 @@ def converted(convert: Convert, batch: Layout, name: str, counts: Sequence[int])
         if convert.fill % 1 or not limits.min <= convert.fill <= limits.max:
             raise misfit(f"gives {convert.dtype}, which cannot hold fill={convert.fill}")
     if convert.layout == "HWC" and rank < 4:
-        raise misfit("has layout='HWC', which needs at least 3 dims")
+        raise misfit("has layout='HWC', which needs at least 3 dims; for grey images leave it out")
     if convert.flip_rows and rank < 3:
         raise misfit("has flip_rows=True, which needs at least 2 dims")
     needed = {torch.channels_last: 4, torch.channels_last_3d: 5}.get(convert.memory_format, rank)

@@ -55,7 +55,8 @@ def as_tensor(value: Any, name: str) -> torch.Tensor:
         raise TypeError(f"{name} has None in row {row}; give numbers")
     if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
         held = "an array" if array is value else f"a {type(value).__name__} that reads as an array"
-        advice = "text must be encoded or left out" if array.dtype.kind in "US" else "up to 64 bits"
+        text = "text must be encoded or left out; for a pandas category, give .cat.codes"
+        advice = text if array.dtype.kind in "US" else "up to 64 bits"
         raise TypeError(f"{name} is {held} of {array.dtype}; give numbers of one type ({advice})")
     if array.dtype.kind == "b" and not isinstance(value, np.ndarray):
         array = np.asarray(array.view(np.uint8) != 0)  # PIL stores True as 255, and torch needs 1

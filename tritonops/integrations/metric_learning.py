@@ -13,7 +13,8 @@ def knn(
 ) -> tuple[Tensor, Tensor]:
     """A `knn_func` for pytorch-metric-learning's `AccuracyCalculator`, in place of faiss.
 
-    The calculator's default `kmeans_func` still needs faiss, for NMI and AMI.
+    For the cosine, normalise the embeddings first. The calculator's default `kmeans_func` still
+    needs faiss, for NMI and AMI.
 
     Args:
         query: Embeddings of shape `(N, D)`.

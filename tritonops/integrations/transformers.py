@@ -57,7 +57,10 @@ class CausalLM:
                 "check yours, or check_packs=False if you know that it separates them"
             )
         elif self._mixes_rows(model.module if isinstance(model, DDP) else model):
-            self._why_no_packs = "this model lets the rows of a pack see one another; pad them"
+            self._why_no_packs = (
+                f"{type(model).__name__} lets the rows of a pack see one another; leave out "
+                "packed() or Pack(), so that the rows are padded"
+            )
 
     @torch.inference_mode(False)
     @torch.enable_grad()

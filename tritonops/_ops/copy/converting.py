@@ -40,6 +40,13 @@ def can_rearrange(dtype: torch.dtype) -> bool:
     return dtype == torch.uint8 or ELEMENTS[dtype].family not in ("fp8", "uint")
 
 
+def only_widens(convert: Convert, source: torch.dtype) -> bool:
+    """Whether it is just a cast to an integer type that holds every value, as for labels."""
+    if convert.dtype.is_floating_point or convert != Convert(convert.dtype):
+        return False
+    return not _convert.narrows(ELEMENTS[source], ELEMENTS[convert.dtype])
+
+
 def rearranged(batch: Tensor, convert: Convert, working: torch.dtype) -> Tensor:
     """`batch` with its axes, channels and rows in their converted order. It may be a view."""
     rank = batch.dim()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tritonops._core.dtypes import is_indexable
 from tritonops._core.layout import Layout, dense
-from tritonops._ops.copy.converting import can_rearrange, convert_on_cpu
+from tritonops._ops.copy.converting import can_rearrange, convert_on_cpu, only_widens
 from tritonops._ops.copy.row_index import check_below
 from tritonops._ops.images.recipe import Recipe
 from tritonops._ops.read.job import Job, Selection
@@ -146,10 +146,13 @@ class Dense(Field):
     ) -> list[Layout | TorchStep] | None:
         (x,), convert = self.tensors, recipe.convert
         suits = is_indexable(x.dtype) and (convert is None or can_rearrange(x.dtype))
-        if not (suits and recipe.is_plain(len(x.shape))) or 0 in x.shape:
+        widens = convert and not recipe.augment and only_widens(convert, x.dtype)
+        if not (suits and (widens or recipe.is_plain(len(x.shape)))) or 0 in x.shape:
             return None
         rows = call.torch(_select, x, index)
-        if convert:
+        if widens:
+            call.torch(Tensor.copy_, outs[0], rows)
+        elif convert:
             convert_on_cpu(call, outs[0], rows, x.dtype, convert)
         return [outs[0] if convert else rows]
 

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from tritonops._core.augment import Augment
+from tritonops._core.columns import library_of
 from tritonops._core.converted import is_mask
 from tritonops._core.dtypes import element
 from tritonops._ops.images.recipe import recipe_of
@@ -28,6 +30,8 @@ def make_table(
     """Check these arguments of a loader. The data stays where it is."""
     subsets = [] if indices is None else [("indices", indices)]
     path = "data"
+    if library_of(indices) == "pandas" and not hasattr(indices, "index"):
+        _check_positions(data)
     while isinstance(data, Subset):
         _check_plain(data, Subset, "")
         subsets.append((f"{path}.indices", data.indices))
@@ -60,6 +64,17 @@ def make_table(
             raise ValueError(f"{name} is empty; a loader needs at least one row")
     table.parts = parts
     return table
+
+
+def _check_positions(data: Any) -> None:
+    """A pandas Index holds labels, which are row numbers only under a default index."""
+    for path, leaf in pytree.tree_flatten_with_path(data)[0]:
+        labels = getattr(leaf, "index", None) if library_of(leaf) == "pandas" else None
+        if labels is not None and not np.array_equal(labels, np.arange(len(labels))):
+            raise ValueError(
+                f"indices is a pandas Index, but the labels of data{pytree.keystr(path)} are not "
+                "its row numbers; give frame.index.get_indexer(indices), or reset_index first"
+            )
 
 
 def _check_plain(data: Any, base: type, advice: str) -> None:

@@ -74,9 +74,9 @@ class DeviceDataLoader(Options):
         rank: This process's rank. By default that of `torch.distributed`, whose process group may
             start after the loader is made.
         world_size: The number of ranks, with the same default. 1 gives this process every row.
-        indices: Use only these rows; they may repeat or be negative. A sampler's weights, labels
-            and rows then refer to this subset. Only the subset moves to the device, unless the
-            whole is smaller. A 0 or 1 for every row is refused as a likely mask: give
+        indices: Use only the rows at these positions; they may repeat or be negative. A sampler's
+            weights, labels and rows then refer to this subset. Only the subset moves to the device,
+            unless the whole is smaller. A 0 or 1 for every row is refused as a likely mask: give
             `np.flatnonzero(mask)`. If they really are row numbers, count them from the end:
             `rows - len(data)`.
         sampler: Chooses the rows, and excludes `shuffle=True`. One of those in `tritonops.data`, or

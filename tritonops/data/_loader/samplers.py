@@ -172,9 +172,10 @@ class LabelSampler(DeviceSampler):
     """Fills each batch with `batch_size // per_label` different labels, all equally likely.
 
     The rows of a label are adjacent in the batch. They differ if the label has that many, and
-    otherwise repeat in turn. Ranks get different labels while there are enough. An epoch has as
-    many batches as with `drop_last`. It takes 8 bytes per row and per label on the device, and a
-    batch's cost does not grow with the number of labels.
+    otherwise repeat in turn. Ranks get different labels while there are enough. Batches are drawn
+    independently, so an epoch does not visit every row; it has as many batches as with `drop_last`.
+    It takes 8 bytes per row and per label on the device, and a batch's cost does not grow with the
+    number of labels.
 
     Args:
         labels: One for each of the loader's rows, as a tensor, array or list. They may be sparse,

@@ -92,9 +92,10 @@ class StateCalls(KeyCalls):
 
         Args:
             state: From a buffer of any rank with the same `num_envs`, sharing and `priority_alpha`.
-                `n_step`, `gamma`, `convert` and `augment` may differ. Its capacity may be smaller:
-                keys stay valid, and prioritised draws then agree only in distribution. An
-                inconsistent state is refused, as is one with other fields after a capture.
+                `n_step`, `gamma`, `convert` and `augment` may differ. This buffer may be larger
+                than the saved one: keys stay valid, and prioritised draws then agree only in
+                distribution. An inconsistent state is refused, as is one with other fields after a
+                capture.
 
         Examples:
             >>> buffer, resumed = tritonops.data.ReplayBuffer(8), tritonops.data.ReplayBuffer(8)
