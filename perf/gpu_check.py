@@ -162,7 +162,8 @@ def _tests(python: Sequence[str], name: str, markers: str, cores: int) -> list[C
     files = sorted(
         ROOT.glob("tests/*/test_*.py"), key=lambda path: (path.parent.name != "gpu", path)
     )
-    command = [*python, "-m", "pytest", "-q", "-rsfE", "--tb=short", "--print-failures"]
+    shown = ["env", "-u", "TQDM_DISABLE"]  # some tests look for progress bars
+    command = [*shown, *python, "-m", "pytest", "-q", "-rsfE", "--tb=short", "--print-failures"]
     # The last marker is for tests on the CPU.
     command += ["-m", f"{markers} and not integration and not simulator"]
     count = min(2 * cores, len(files))

@@ -26,7 +26,7 @@ def _data(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
 def _for_torch(x: Tensor) -> Tensor:
     """Torch reduces neither fp8 nor, in argmax, bool."""
     if x.dtype == torch.bool:
-        return x.view(uint8)
+        return x.to(uint8) if torch.compiler.is_compiling() else x.view(uint8)  # Inductor cannot
     return x.half() if x.is_floating_point() and x.itemsize == 1 else x
 
 
