@@ -98,9 +98,8 @@ def test_a_module_is_an_ordinary_file(path):
 
 @pytest.mark.network
 def test_a_real_checkpoint():
-    from huggingface_hub import hf_hub_download
-
-    file = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    hub = pytest.importorskip("huggingface_hub")
+    file = hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     expected = safetensors.torch.load_file(file)
     assert len(expected) > 100
     assert_equal(load(file), expected)

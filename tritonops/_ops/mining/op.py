@@ -54,8 +54,8 @@ def mine_triplets(
             Use it for the empty slots of a memory. Each new value compiles a kernel.
 
     Returns:
-        `(positive, negative, valid)`, each of shape `(N,)`: two int64 column indices, and whether
-        the row has both. A row that is not valid gets columns 0 and 0.
+        `(positive, negative, valid)`, each of shape `(N,)`. These are two int64 column indices, and
+        whether the row has both. A row that is not valid gets columns 0 and 0.
 
     Examples:
         >>> points = torch.tensor([[0.0], [1.0], [3.0], [7.0]])
