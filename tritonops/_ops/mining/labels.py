@@ -12,6 +12,7 @@ from tritonops._core.host import as_tensor
 from tritonops._core.layout import VECTOR_BYTES
 from tritonops._runtime.call import Pointer, address
 from tritonops._runtime.internals.dispatch import assert_on_device
+from tritonops._runtime.library import exporting_to_onnx
 from tritonops._runtime.upload import is_readable, upload
 
 NAMES = ("labels", "candidate_labels", "ids", "candidate_ids")
@@ -94,7 +95,9 @@ class Tags(NamedTuple):
                 positive, negative = positive & usable, negative & usable
         if self.ids is not None:
             positive &= _as_int64(self.ids)[:, None] != _as_int64(self.candidate_ids)
-        elif self.own_batch:
+        elif self.own_batch and not exporting_to_onnx():
+            positive.diagonal(self.diagonal).fill_(False)
+        elif self.own_batch:  # the exporter cannot write through a view; this takes two more passes
             rows, columns = (torch.arange(n, device=tile.device) for n in tile.shape)
             positive = positive & (rows[:, None] + self.diagonal != columns)
         return positive, negative
