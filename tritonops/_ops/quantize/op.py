@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tritonops._core.layout import Layout, dense
 from tritonops._ops.quantize import reference
-from tritonops._ops.quantize.plan import Orientation, plan_ways, transposed
+from tritonops._ops.quantize.plan import Orientation, plan_orientations, transposed
 from tritonops._ops.quantize.reference import LARGEST, Block, scale_layout
 from tritonops._runtime.autograd import NO_GRADIENT
 from tritonops._runtime.call import Call
@@ -132,7 +132,7 @@ def _plan(
     if len(outs) > 2:
         ways.append(Orientation(outs[2], outs[3], None, block).transposed())
     if x.numel:
-        plan_ways(call, x, ways, rounds_up)
+        plan_orientations(call, x, ways, rounds_up)
     else:  # a block that spans an empty dim still has a scale
         for out in outs[1::2]:
             call.torch(_fill_empty, out, dtype, scale, rounds_up)
@@ -154,7 +154,7 @@ def _dequantized(q: Layout, scale: Layout, dtype: Any, block: Block) -> Layout:
 
 def _plan_back(call: Call, out: Layout, q: Layout, scale: Layout, _: Any, block: Block) -> None:
     if q.numel:
-        plan_ways(call, q, [Orientation(out, None, scale, block)])
+        plan_orientations(call, q, [Orientation(out, None, scale, block)])
 
 
 def _inlined(x: Tensor, dtype: Any, block: Block, *rest: Any) -> Any:

@@ -84,7 +84,9 @@ class Axis(NamedTuple):
     period: int  # tiles start anew at its multiples: the block, unless that is a power of two
 
 
-def plan_ways(call: Call, x: Layout, ways: list[Orientation], rounds_up: bool = False) -> None:
+def plan_orientations(
+    call: Call, x: Layout, ways: list[Orientation], rounds_up: bool = False
+) -> None:
     """Fill the results of one way or two from an `x` that is not empty."""
     first, one_scale = ways[0], ways[0].block is None
     stage = "dequantize" if first.scale is None else "given" if first.known else "whole"
@@ -104,7 +106,7 @@ def plan_ways(call: Call, x: Layout, ways: list[Orientation], rounds_up: bool = 
     ]
     if len(ways) > 1 and blocks[0] != blocks[1] and periods != list(sizes):  # no tiles suit both
         for way in ways:
-            plan_ways(call, x, [way], rounds_up)
+            plan_orientations(call, x, [way], rounds_up)
         return
     turns = sizes[0] > 1 and any(way.out.strides[-1] != 1 for way in ways)
     tile = [power_of_two(min(n, most)) for n, most in zip(periods, (EDGE if turns else 1, EDGE))]

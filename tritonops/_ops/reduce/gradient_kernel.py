@@ -9,7 +9,7 @@ from tritonops._core.layout import VECTOR_BYTES, Dim, Layout, dense, dims_of, me
 from tritonops._ops.casts import quotient, to_number, to_stored
 from tritonops._ops.indexing import NARROW_LIMIT, ceil_div, dot, multiple, unravel
 from tritonops._ops.reduce.kernel import offsets
-from tritonops._ops.reduce.plan import is_large, plan_reduction, walk_of
+from tritonops._ops.reduce.plan import is_large, plan_reduction, strided_dims
 from tritonops._ops.reduce.tiles import as_bits, general_tile
 from tritonops._runtime.call import Call, pointer, raw_pointer
 from tritonops._runtime.kernels import tl, triton
@@ -112,7 +112,7 @@ def plan_max_abs_gradient(
         down, along = (replace(axis, dense=False, factor=1) for axis in (tile.kept, tile.reduced))
         x_tile = replace(tile, kept=down, reduced=along)
 
-    outputs, positions = walk_of(kept), walk_of(reduced)
+    outputs, positions = strided_dims(kept), strided_dims(reduced)
     groups = ceil_div(outputs.size, tile.kept.block)
     wanted = ceil_div(call.hardware.multiprocessors * PROGRAMS_PER_MULTIPROCESSOR, groups)
     share = ceil_div(positions.size, wanted * tile.reduced.block) * tile.reduced.block

@@ -133,7 +133,7 @@ def _word_pass(
     def work(kernel: Any, tile: WordTile, groups: int, length: int, **arguments: Any) -> Pass:
         step, loaded = tile.lanes * tile.loads, min(tile.loads, MOST_LOADS) * tile.words
         step_bytes = tile.threads * loaded * WORD_BYTES
-        arguments |= {"kept": walk_of(kept), "length": inner.size, "TILE": tile}
+        arguments |= {"kept": strided_dims(kept), "length": inner.size, "TILE": tile}
         return Pass(kernel, scoring, tile.warps, groups, length, step, step_bytes, arguments)
 
     if not tiles.runs_along_rows(kept, reduced):
@@ -169,7 +169,7 @@ def _general_pass(
 ) -> Pass:
     scoring = tiles.element_scoring(op, x.dtype)
     tile = tiles.general_tile(x, kept, reduced, op in ("argmax", "argmin"), large, second)
-    outputs, positions = walk_of(kept), walk_of(reduced)
+    outputs, positions = strided_dims(kept), strided_dims(reduced)
     other = pointer(beside, scoring.loaded if op == "ties" else as_bits(torch.int64))
     return Pass(
         reduce_kernel,
@@ -191,7 +191,7 @@ def _axis_dims(x: Layout, chosen: list[int], weighted: bool) -> list[Dim]:
     return merged(dims) or [Dim(1, (0, 1))]
 
 
-def walk_of(dims: list[Dim]) -> StridedDims:
+def strided_dims(dims: list[Dim]) -> StridedDims:
     sizes = [dim.size for dim in dims]
     strides, weights = zip(*(dim.strides[:2] for dim in dims))
     return StridedDims(prod(sizes), divisors(sizes), strides, weights)

@@ -22,7 +22,7 @@ class StoreSlot(NamedTuple):
     role: int
 
 
-def homes(stores: int, frames: int, observations: int) -> list[StoreSlot]:
+def store_slots(stores: int, frames: int, observations: int) -> list[StoreSlot]:
     shared = observations if frames else 0
     return [
         StoreSlot(value - shared * (value >= observations), min(value // observations, REST))
@@ -108,5 +108,5 @@ def sources(
         stack = shared[store] if store < len(shared) else Stack(1)
         return Source(store, role, stack.rows(stores[store]), stack.frames)
 
-    places = homes(len(stores), frames, observations)
+    places = store_slots(len(stores), frames, observations)
     return [source(*home) for home in places if next_obs or home.role != NEXT_OBS]

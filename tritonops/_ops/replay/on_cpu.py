@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tritonops._core.arrays import numpy_view
 from tritonops._core.layout import Layout
-from tritonops._ops.replay.fields import decode_stacks, homes, infinity_bits
+from tritonops._ops.replay.fields import decode_stacks, infinity_bits, store_slots
 from tritonops._ops.replay.state import (
     ADDED,
     CURSORS,
@@ -93,7 +93,7 @@ class HostBuffer:
         self._stores, self._dtypes = list(map(numpy_view, stores)), [s.dtype for s in stores]
         self._sizes = sizes = sizes_of(self._ledger, frames)
         self._tree = HostTree(self._ledger.tree, sizes.levels) if len(self._ledger.tree) else None
-        self._homes = homes(len(stores), frames, observations)
+        self._store_slots = store_slots(len(stores), frames, observations)
         self._stacks = decode_stacks(stacks, frames, observations)
         self._depths = [stack.frames for stack in self._stacks]
         self._cells = Ledger(*(array.data for array in self._ledger))  # quicker for one number
@@ -107,7 +107,9 @@ class HostBuffer:
         return list(map(_address, tensors)) == self._addresses
 
     def add_tensors(self, values: Tensors, step: Tensors) -> None:
-        cast = [value.to(self._dtypes[home.store]) for value, home in zip(values, self._homes)]
+        cast = [
+            value.to(self._dtypes[home.store]) for value, home in zip(values, self._store_slots)
+        ]
         self.add(list(map(numpy_view, cast)), list(map(_numbers, step)))
 
     def _slots(self, field: int, first: Array) -> Array:

@@ -19,7 +19,7 @@ from tritonops._ops.replay.add.plan import SharedField, plan_append, plan_end, p
 from tritonops._ops.replay.extend import on_cpu as extend_on_cpu
 from tritonops._ops.replay.extend.plan import plan_extend
 from tritonops._ops.replay.extend.reference import check_stacks, extend_part, in_parts
-from tritonops._ops.replay.fields import OBS, Stack, decode_stacks, homes
+from tritonops._ops.replay.fields import OBS, Stack, decode_stacks, store_slots
 from tritonops._ops.replay.on_cpu import HostBuffer, check_priorities, kept_views
 from tritonops._ops.replay.state import ADDED, OLDEST, AddArguments
 from tritonops._ops.sampling.sum_tree import Writes
@@ -57,7 +57,7 @@ def _readable(
     """
     stores, values, count = args.stores, list(args.values), len(stacks)
     compares_next = [dims > 1 or stack.frames > 1 for stack in stacks]
-    for i, (number, role) in enumerate(homes(len(stores), count, args.observations)):
+    for i, (number, role) in enumerate(store_slots(len(stores), count, args.observations)):
         value, dtype = values[i], stores[number].dtype
         rows = _rows(value, dims)
         usable = rows is not None
