@@ -329,3 +329,13 @@ def test_labels_widen_exactly(backend, dtype):
     labels = torch.tensor([0, 1, -3, 2**24 + 1], device=DEVICE).to(dtype)
     (batch,) = DeviceDataLoader(labels, 4, convert=tritonops.Convert(torch.int64))
     assert batch.dtype == torch.int64 and batch.tolist() == labels.long().tolist()
+
+
+def test_pandas_fields_with_reordered_labels_are_refused(on_torch):
+    frame = pytest.importorskip("pandas").DataFrame({"a": [10.0, 20, 30]}, index=[2, 0, 1])
+    reordered = frame.a.sort_index()
+    with pytest.raises(ValueError, match=r"data\[1\] has the pandas labels of data\[0\]"):
+        DeviceDataLoader((frame, reordered))
+    for y in (reordered.loc[frame.index], frame.a.to_numpy(), frame.a.set_axis(list("xyz"))):
+        (batch,) = DeviceDataLoader((frame, y), 3)
+        assert batch[0][:, 0].tolist() == batch[1].tolist() == [10, 20, 30]

@@ -30,13 +30,12 @@ def make_table(
     """Check these arguments of a loader. The data stays where it is."""
     subsets = [] if indices is None else [("indices", indices)]
     path = "data"
-    if library_of(indices) == "pandas" and not hasattr(indices, "index"):
-        _check_positions(data)
     while isinstance(data, Subset):
         _check_plain(data, Subset, "")
         subsets.append((f"{path}.indices", data.indices))
         data, path = data.dataset, f"{path}.dataset"
     fields = fields_of(data) if isinstance(data, Fields) else _read(_columns(data, path))
+    _check_pandas_labels(fields, indices)
     converts, augments = converts_of(fields, convert), option_per_field(augment, fields, Augment)
     converts = list(
         map(convert_of_images, fields.names, fields.values, fields.given, converts, augments)
@@ -66,15 +65,27 @@ def make_table(
     return table
 
 
-def _check_positions(data: Any) -> None:
-    """A pandas Index holds labels, which are row numbers only under a default index."""
-    for path, leaf in pytree.tree_flatten_with_path(data)[0]:
-        labels = getattr(leaf, "index", None) if library_of(leaf) == "pandas" else None
-        if labels is not None and not np.array_equal(labels, np.arange(len(labels))):
+def _check_pandas_labels(fields: Fields, indices: Any) -> None:
+    """Rows go by position. Refuse where pandas labels would choose or pair them otherwise."""
+    by_label = library_of(indices) == "pandas" and not hasattr(indices, "index")
+    seen: dict[str, Any] = {}  # each distinct index, under the first field that has it
+    for name, x in zip(fields.names, fields.given):
+        labels = getattr(x, "index", None) if library_of(x) == "pandas" else None
+        if labels is None or any(map(labels.equals, seen.values())):
+            continue
+        if by_label and not np.array_equal(labels, np.arange(len(labels))):
             raise ValueError(
-                f"indices is a pandas Index, but the labels of data{pytree.keystr(path)} are not "
-                "its row numbers; give frame.index.get_indexer(indices), or reset_index first"
+                f"indices is a pandas Index, but the labels of {name} are not its row numbers; "
+                "give frame.index.get_indexer(indices), or reset_index first"
             )
+        for other, theirs in seen.items():
+            alike = labels.nlevels == theirs.nlevels
+            if alike and labels.symmetric_difference(theirs, sort=False).empty:
+                raise ValueError(
+                    f"{name} has the pandas labels of {other} in another order; to pair rows by "
+                    "label give .loc[other.index], or by position .to_numpy()"
+                )
+        seen[name] = labels
 
 
 def _check_plain(data: Any, base: type, advice: str) -> None:
